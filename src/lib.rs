@@ -1,0 +1,1 @@
+//! Mamba kernels for AMD, NVIDIA and CPU.
