@@ -1,0 +1,237 @@
+//! One call from Python: take the arguments in, check them, and run on their device.
+
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use numpy::PyUntypedArray;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::array;
+use super::dlpack::Exchange;
+use super::torch::Torch;
+use crate::error::{Error, Result};
+use crate::gpu::{self, Scratch};
+use crate::operator::{Entry, Kind, Parameter, Problem, Value};
+use crate::ops::OPERATORS;
+use crate::tensor::{Location, Tensor, Vendor};
+
+pub fn unsupported_dtype(name: &str, got: impl Display) -> Error {
+    let expected = "be float32, float16 or bfloat16 (int32 or int64 if it holds indices)";
+    Error::kind(name, expected, got)
+}
+
+pub fn no_storage(name: &str) -> Error {
+    Error::value(name, "have memory of its own", "a tensor whose storage is freed or not real")
+}
+
+/// Why a call did not run.
+enum Stop {
+    /// A tensor needs torch's dispatcher: a subclass, a meta tensor or a lazily negated view.
+    Indirect(Error),
+    Refused(Error),
+    /// Python's own exception, such as torch's out-of-memory error, which must keep its type.
+    Raised(PyErr),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<PyErr> for Stop {
+    fn from(error: PyErr) -> Self {
+        Self::Raised(error)
+    }
+}
+
+type Step<T> = std::result::Result<T, Stop>;
+
+/// The arguments of one call. Their views are valid because the caller's tuple holds the objects.
+struct Call<'py> {
+    py: Python<'py>,
+    torch: Option<&'static Torch>,
+    /// Whether torch's dispatcher has already seen this call.
+    dispatched: bool,
+    values: Vec<Value>,
+    written: Vec<Bound<'py, PyAny>>,
+}
+
+impl<'py> Call<'py> {
+    fn take(&mut self, parameter: &Parameter, object: &Bound<'py, PyAny>) -> Step<Value> {
+        if parameter.optional && object.is_none() {
+            return Ok(Value::None);
+        }
+        let wrong = |expected| Error::kind(parameter.name, expected, type_name(object));
+        Ok(match parameter.kind {
+            Kind::In => Value::In(self.view(parameter.name, object, false)?),
+            Kind::Out => Value::Out(self.view(parameter.name, object, true)?),
+            Kind::Bool => Value::Bool(object.is_truthy().map_err(|_| wrong("be a bool"))?),
+            Kind::Int => Value::Int(object.extract().map_err(|_| wrong("be an int"))?),
+            Kind::Float => Value::Float(object.extract().map_err(|_| wrong("be a float"))?),
+        })
+    }
+
+    fn view(
+        &mut self,
+        name: &'static str,
+        object: &Bound<'py, PyAny>,
+        written: bool,
+    ) -> Step<Tensor> {
+        if let Some(torch) = self.torch
+            && torch.is_tensor(object)?
+        {
+            let indirect =
+                |got: String| Stop::Indirect(Error::kind(name, "be a dense tensor", got));
+            if !self.dispatched && !torch.is_plain(object) {
+                return Err(indirect(type_name(object)));
+            }
+            let tensor =
+                torch.view(name, object).map_err(|error| indirect(error.to_string()))??;
+            if !Torch::is_resolved(object, tensor.dtype())? {
+                return Err(indirect("a lazily negated or conjugated view".into()));
+            }
+            if written {
+                self.written.push(object.clone());
+            }
+            Ok(tensor)
+        } else if let Ok(array) = object.cast::<PyUntypedArray>() {
+            Ok(array::view(name, array, written)?)
+        } else if let Some(exchange) = Exchange::of(&object.get_type()) {
+            // SAFETY: the table is that of the object's own class.
+            Ok(unsafe { exchange.view(name, object) }??)
+        } else {
+            Err(Error::kind(name, "be a torch tensor or a NumPy array", type_name(object)).into())
+        }
+    }
+
+    fn run(mut self, entry: &Entry, arguments: &Bound<'py, PyTuple>) -> Step<()> {
+        if arguments.len() != entry.parameters.len() {
+            let expected = format!("get {} arguments", entry.parameters.len());
+            return Err(Error::kind(entry.name, expected, arguments.len()).into());
+        }
+        for (parameter, object) in entry.parameters.iter().zip(arguments.iter_borrowed()) {
+            let value = self.take(parameter, &object)?;
+            self.values.push(value);
+        }
+        match entry.check(&self.values)? {
+            (problem, Location::Host) => self.run_on_host(entry, &*problem)?,
+            (problem, Location::Gpu(vendor, ordinal)) => {
+                let mut owners = arguments.iter().zip(&self.values);
+                let owner = owners.find_map(|(object, value)| Some((object, *value.tensor()?)));
+                let (object, tensor) = owner.expect("only a tensor puts a call on a GPU");
+                let allocator = Allocator { object, tensor, buffers: Vec::new(), raised: None };
+                self.run_on_gpu(&*problem, vendor, ordinal, allocator)?;
+            }
+        }
+        match self.torch {
+            Some(torch) => Ok(torch.bump_versions(self.py, &self.written)?),
+            None => Ok(()),
+        }
+    }
+
+    fn run_on_host(&self, entry: &Entry, problem: &dyn Problem) -> Step<()> {
+        if let Some(vendor) = gpu::host_backend()? {
+            let values = &self.values;
+            return Ok(self.py.detach(|| {
+                gpu::run_staged(vendor, values, |staged, device, scratch| {
+                    entry.check(staged)?.0.plan(device, scratch)
+                })
+            })?);
+        }
+        let threads = match self.torch {
+            Some(torch) => torch.threads(self.py)?,
+            None => threads_without_torch(),
+        };
+        Ok(self.py.detach(|| problem.cpu(threads.max(1)))?)
+    }
+
+    fn run_on_gpu(
+        &self,
+        problem: &dyn Problem,
+        vendor: Vendor,
+        ordinal: usize,
+        mut allocator: Allocator<'py>,
+    ) -> Step<()> {
+        let gpu = gpu::open(vendor, ordinal)?;
+        let stream = match self.torch {
+            Some(torch) if torch.is_tensor(&allocator.object)? => {
+                torch.stream(self.py, vendor, ordinal)?
+            }
+            _ => Exchange::of(&allocator.object.get_type())
+                .expect("any other GPU tensor came through its exchange table")
+                .stream(self.py, vendor, ordinal)?,
+        };
+        let launches = problem.plan(gpu.device(), &mut allocator);
+        if let Some(error) = allocator.raised {
+            return Err(error.into());
+        }
+        Ok(gpu.launch(&launches?, stream)?)
+    }
+}
+
+/// Scratch memory from the framework that owns `object`, by way of `object.new_empty`. Its caching
+/// allocator frees in stream order, so the buffers may be dropped once the launches are queued.
+struct Allocator<'py> {
+    object: Bound<'py, PyAny>,
+    tensor: Tensor,
+    buffers: Vec<Bound<'py, PyAny>>,
+    raised: Option<PyErr>,
+}
+
+impl Scratch for Allocator<'_> {
+    fn allocate(&mut self, bytes: usize) -> Result<(usize, Location)> {
+        let py = self.object.py();
+        let elements = bytes.div_ceil(self.tensor.dtype().size());
+        let address =
+            self.object.call_method1(intern!(py, "new_empty"), (elements,)).and_then(|buffer| {
+                self.buffers.push(buffer.clone());
+                buffer.call_method0(intern!(py, "data_ptr"))?.extract()
+            });
+        address.map(|address| (address, self.tensor.location())).map_err(|error| {
+            self.raised = Some(error);
+            Error::Memory(format!("could not allocate {bytes} bytes"))
+        })
+    }
+}
+
+fn type_name(object: &Bound<'_, PyAny>) -> String {
+    object.get_type().name().map_or_else(|_| "another type".into(), |name| name.to_string())
+}
+
+fn threads_without_torch() -> usize {
+    let asked = std::env::var("OMP_NUM_THREADS").ok().and_then(|text| text.parse().ok());
+    asked.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+}
+
+/// Runs `operator` on `arguments`; errors speak of the public function `caller`.
+///
+/// Unless `dispatched`, returns false, having done nothing, if the call must go through torch's
+/// dispatcher.
+#[pyfunction]
+pub fn run(
+    operator: &str,
+    caller: &str,
+    arguments: &Bound<'_, PyTuple>,
+    dispatched: bool,
+) -> PyResult<bool> {
+    let py = arguments.py();
+    let Some(entry) = OPERATORS.iter().find(|entry| entry.name == operator) else {
+        return Err(Error::value("operator", "be one of `operators()`", operator).into());
+    };
+    let values = Vec::with_capacity(arguments.len());
+    let call = Call { py, torch: Torch::imported(py)?, dispatched, values, written: Vec::new() };
+    let outcome =
+        catch_unwind(AssertUnwindSafe(|| call.run(entry, arguments))).unwrap_or_else(|_| {
+            Err(Error::Runtime("internal error; please report it with the message above".into())
+                .into())
+        });
+    match outcome {
+        Ok(()) => Ok(true),
+        Err(Stop::Indirect(_)) if !dispatched => Ok(false),
+        Err(Stop::Indirect(error) | Stop::Refused(error)) => Err(error.within(caller).into()),
+        Err(Stop::Raised(error)) => Err(error),
+    }
+}

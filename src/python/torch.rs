@@ -1,0 +1,125 @@
+//! What we ask of torch, through Python: we never link it, and never import it ourselves.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyList, PyType};
+
+use super::dlpack::{Exchange, view_of_capsule};
+use crate::error::Result;
+use crate::tensor::{DType, Tensor, Vendor};
+
+/// Real allocations mostly lie above this address, and offsets from a null pointer below it.
+const SUSPECT_ADDRESS: usize = 1 << 40;
+
+pub struct Torch {
+    tensor: Py<PyType>,
+    parameter: Py<PyType>,
+    /// `torch._C`.
+    native: Py<PyAny>,
+    /// From torch 2.10.
+    exchange: Option<Exchange>,
+    /// From torch 2.5, `_increment_version` takes a list and skips inference tensors.
+    bumps_lists: bool,
+}
+
+impl Torch {
+    /// torch, if the program has imported it.
+    pub fn imported(py: Python<'_>) -> PyResult<Option<&'static Self>> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        if let Some(torch) = TORCH.get(py) {
+            return Ok(Some(torch));
+        }
+        let module = py.import("sys")?.getattr("modules")?.call_method1("get", ("torch",))?;
+        if module.is_none() {
+            return Ok(None);
+        }
+        TORCH.get_or_try_init(py, || Self::new(&module)).map(Some)
+    }
+
+    fn new(module: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let tensor = module.getattr("Tensor")?.cast_into::<PyType>()?;
+        let native = module.getattr("_C")?;
+        Ok(Self {
+            exchange: Exchange::of(&tensor),
+            tensor: tensor.unbind(),
+            parameter: module.getattr("nn")?.getattr("Parameter")?.cast_into::<PyType>()?.unbind(),
+            bumps_lists: native
+                .call_method1("_increment_version", (PyList::empty(module.py()),))
+                .is_ok(),
+            native: native.unbind(),
+        })
+    }
+
+    /// Whether `object` is a `Tensor` or a `Parameter`, and no subclass of them.
+    pub fn is_plain(&self, object: &Bound<'_, PyAny>) -> bool {
+        let class = object.get_type_ptr().cast();
+        class == self.tensor.as_ptr() || class == self.parameter.as_ptr()
+    }
+
+    pub fn is_tensor(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+        Ok(self.is_plain(object) || object.is_instance(self.tensor.bind(object.py()))?)
+    }
+
+    /// A view of `object`, for which `is_tensor` holds, valid while the caller holds it.
+    /// The outer error is torch's own refusal to export it.
+    pub fn view(&self, name: &'static str, object: &Bound<'_, PyAny>) -> PyResult<Result<Tensor>> {
+        let py = object.py();
+        let view = match self.exchange {
+            // SAFETY: `object` is a torch tensor, and the table is that class's.
+            Some(exchange) => unsafe { exchange.view(name, object)? },
+            None => {
+                let capsule =
+                    self.native.bind(py).call_method1(intern!(py, "_to_dlpack"), (object,))?;
+                view_of_capsule(name, &capsule)?
+            }
+        };
+        // A slice of freed storage exports its offset from a null pointer.
+        if let Ok(tensor) = &view
+            && tensor.address() < SUSPECT_ADDRESS
+            && !tensor.is_empty()
+        {
+            let storage = object.call_method0(intern!(py, "untyped_storage"))?;
+            if storage.call_method0(intern!(py, "nbytes"))?.extract::<usize>()?
+                < tensor.span().len()
+            {
+                return Ok(Err(super::call::no_storage(name)));
+            }
+        }
+        Ok(view)
+    }
+
+    /// Whether the memory holds the values as they are, with no negation or conjugation pending.
+    pub fn is_resolved(object: &Bound<'_, PyAny>, dtype: DType) -> PyResult<bool> {
+        let py = object.py();
+        let pending = object.call_method0(intern!(py, "is_neg"))?.is_truthy()?
+            || dtype == DType::C64 && object.call_method0(intern!(py, "is_conj"))?.is_truthy()?;
+        Ok(!pending)
+    }
+
+    pub fn stream(&self, py: Python<'_>, vendor: Vendor, ordinal: usize) -> PyResult<usize> {
+        if let Some(exchange) = self.exchange {
+            return exchange.stream(py, vendor, ordinal);
+        }
+        let getter = intern!(py, "_cuda_getCurrentRawStream");
+        self.native.bind(py).call_method1(getter, (ordinal,))?.extract()
+    }
+
+    pub fn threads(&self, py: Python<'_>) -> PyResult<usize> {
+        self.native.bind(py).call_method0(intern!(py, "get_num_threads"))?.extract()
+    }
+
+    /// Tells autograd that these tensors changed, so that it refuses a stale saved copy.
+    pub fn bump_versions(&self, py: Python<'_>, tensors: &[Bound<'_, PyAny>]) -> PyResult<()> {
+        let bump = self.native.bind(py).getattr(intern!(py, "_increment_version"))?;
+        if self.bumps_lists {
+            return bump.call1((PyList::new(py, tensors)?,)).map(drop);
+        }
+        for tensor in tensors {
+            if !tensor.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
+                bump.call1((tensor,))?;
+            }
+        }
+        Ok(())
+    }
+}
