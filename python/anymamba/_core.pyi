@@ -1,0 +1,6 @@
+from typing import Any
+
+__version__: str
+
+def operators() -> list[tuple[str, list[tuple[str, str, bool]]]]: ...
+def run(operator: str, caller: str, arguments: tuple[Any, ...], dispatched: bool) -> bool: ...

@@ -1,0 +1,1 @@
+"""The public operators. They take torch tensors or NumPy arrays, and never import torch first."""

@@ -1,0 +1,1 @@
+"""The operators with vLLM's signatures: packed batches, and states in paged pools."""
