@@ -1,0 +1,59 @@
+"""The accuracy that every back end must reach, as relative L2 error against float64.
+
+Rounding a large result to bfloat16 costs 1.7e-3 by itself, and the limits are 2e-3 for outputs and
+3e-3 for gradients. A handful of values can round much worse or better than that, so each check
+measures the rounding of its own expected values and allows the arithmetic the remainder, in
+quadrature. float16 has three more bits, and an eighth of the allowance.
+"""
+
+import math
+
+import torch
+
+from tests.support.tensors import exact
+
+_BFLOAT16 = (math.sqrt(2e-3**2 - 1.7e-3**2), math.sqrt(3e-3**2 - 1.7e-3**2))
+_ALLOWANCE = {
+    torch.float32: (1e-5, 1e-4),
+    torch.complex64: (1e-5, 1e-4),
+    torch.bfloat16: _BFLOAT16,
+    torch.float16: tuple(allowance / 8 for allowance in _BFLOAT16),
+}
+
+
+def assert_accurate(actual, expected, name="output", *, gradient=False, precision=None):
+    """``precision`` is the inputs' dtype, for a wider result that narrow operands went into."""
+    assert actual.shape == expected.shape, f"{name}: shape {actual.shape}, not {expected.shape}"
+    expected = exact(expected).detach()
+    norm = torch.linalg.vector_norm
+    rounding = max(
+        norm(expected.to(d) - expected) for d in (actual.dtype, precision or actual.dtype)
+    )
+    allowance = max(_ALLOWANCE[d][gradient] for d in (actual.dtype, precision or actual.dtype))
+    limit = math.hypot(rounding, allowance * norm(expected))
+    error = float(norm(exact(actual).detach() - expected))
+    scale = float(norm(expected)) or 1.0
+    assert error <= limit, f"{name}: error {error / scale:.3g}, limit {limit / scale:.3g}"
+
+
+def _as_tuple(result):
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def assert_matches_reference(function, reference, arguments, *, precision=None):
+    """Call both with these keyword ``arguments``, the reference in float64, and compare every
+    result and the gradient of every argument that requires one. Returns our results."""
+    wide = {name: exact(value) for name, value in arguments.items()}
+    results, expected = _as_tuple(function(**arguments)), _as_tuple(reference(**wide))
+    for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        assert_accurate(result, wanted, f"result {index}", precision=precision)
+
+    names = [name for name, value in arguments.items() if getattr(value, "requires_grad", False)]
+    if names:
+        seeds = [torch.randn(r.shape, dtype=r.dtype).to(r.device) for r in results]
+        ours = torch.autograd.grad(results, [arguments[name] for name in names], seeds)
+        loss = sum((e * exact(s).conj()).real.sum() for e, s in zip(expected, seeds, strict=True))
+        theirs = torch.autograd.grad(loss, [wide[name] for name in names], materialize_grads=True)
+        for name, got, wanted in zip(names, ours, theirs, strict=True):
+            assert_accurate(got, wanted, f"d{name}", gradient=True, precision=precision)
+    return results
