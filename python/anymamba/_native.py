@@ -1,10 +1,14 @@
 """The one door from Python to the Rust operators."""
 
+from pathlib import Path
 from typing import Any
 
 from numpy import ndarray
 
 from anymamba import _core
+
+PACK_DIR = Path(__file__).parent / "_kernels"
+_core.set_pack_dir(PACK_DIR)
 
 
 def launch(operator: str, caller: str, *arguments: Any) -> None:

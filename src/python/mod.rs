@@ -2,6 +2,7 @@
 
 mod array;
 mod call;
+mod devices;
 mod dlpack;
 mod torch;
 
@@ -47,5 +48,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(operators, module)?)?;
     module.add_function(wrap_pyfunction!(call::run, module)?)?;
+    devices::register(module)?;
     Ok(())
 }
