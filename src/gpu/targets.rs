@@ -91,7 +91,8 @@ impl Target {
             (Vendor::Amd, "gfx701") => 60 << 10,
             (Vendor::Amd, _) => 64 << 10,
             (Vendor::Nvidia, "compute_50" | "sm_60") => 48 << 10,
-            (Vendor::Nvidia, _) => usize::MAX,
+            (Vendor::Nvidia, "sm_75") => 64 << 10,
+            (Vendor::Nvidia, _) => 227 << 10,
         }
     }
 }

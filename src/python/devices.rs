@@ -7,10 +7,12 @@ use pyo3::types::{PyBytes, PyDict};
 
 use crate::error::{Error, Result};
 use crate::gpu::{self, Backend};
+use crate::ops::UNITS;
 use crate::tensor::Vendor;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(kernel_targets, module)?)?;
+    module.add_function(wrap_pyfunction!(kernel_units, module)?)?;
     module.add_function(wrap_pyfunction!(set_pack_dir, module)?)?;
     module.add_function(wrap_pyfunction!(read_pack, module)?)?;
     module.add_function(wrap_pyfunction!(describe_backend, module)?)?;
@@ -35,10 +37,27 @@ fn kernel_targets(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyDict>>> {
         entry.set_item("family", target.family)?;
         entry.set_item("wave", target.wave)?;
         entry.set_item("matrix", format!("{:?}", target.matrix).to_lowercase())?;
+        entry.set_item("shared_limit", target.shared_limit())?;
         entry.set_item("extension", target.extension())?;
         Ok(entry)
     };
     gpu::TARGETS.iter().map(describe).collect()
+}
+
+/// A unit's name, its C++ source, and each of its kernels' name and largest block.
+type UnitSource = (&'static str, String, Vec<(&'static str, u32)>);
+
+/// Every translation unit, as `target` has it.
+#[pyfunction]
+fn kernel_units(target: &str) -> PyResult<Vec<UnitSource>> {
+    let unknown = || Error::value("target", "be one of `kernel_targets()`", target);
+    let &gpu::Target { wave, matrix, .. } = gpu::Target::named(target).ok_or_else(unknown)?;
+    let describe = |unit: &&gpu::Unit| {
+        let kernels =
+            unit.kernels_for(wave, matrix).map(|kernel| (kernel.name, kernel.max_threads));
+        (unit.name, unit.source(wave, matrix), kernels.collect())
+    };
+    Ok(UNITS.iter().map(describe).collect())
 }
 
 /// Says where the kernel packs are installed.
