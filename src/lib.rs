@@ -4,6 +4,7 @@
 //! the CPU path or a pure plan of [`gpu::Launch`]es.
 
 mod check;
+pub mod cpu;
 pub mod error;
 pub mod gpu;
 pub mod operator;

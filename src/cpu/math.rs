@@ -1,0 +1,174 @@
+//! Exponentials and activations on vectors, within three units in the last place.
+//!
+//! NaN goes through every function, and infinities give the limit that torch gives. The
+//! polynomials are minimax fits of the relative error.
+
+use std::f32::consts::LOG2_E;
+
+use super::simd::{Select, Simd, SimdBase, SimdFloat, Vector, splat};
+
+/// Adding it rounds a small float to an integer, which then stands in the low bits of the sum.
+const ROUNDER: f32 = 12_582_912.0;
+
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(x: Vector<S>, highest_first: [f32; N]) -> Vector<S> {
+    let mut sum = splat(x.simd, highest_first[0]);
+    for &coefficient in &highest_first[1..] {
+        sum = sum.mul_add(x, coefficient);
+    }
+    sum
+}
+
+/// `x` limited to `low..=high`. NaN stays.
+#[inline(always)]
+pub fn clamp<S: Simd>(x: Vector<S>, low: f32, high: f32) -> Vector<S> {
+    let (low, high) = (splat(x.simd, low), splat(x.simd, high));
+    if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+        // Given a NaN, x86 returns the second operand and NEON the NaN.
+        high.min(low.max(x))
+    } else {
+        let x = x.simd_lt(low).select(low, x);
+        x.simd_gt(high).select(high, x)
+    }
+}
+
+/// `e^x`.
+#[inline(always)]
+pub fn exp<S: Simd>(x: Vector<S>) -> Vector<S> {
+    // ln 2 in two parts; the first is short, so that its product with `n` is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let x = clamp(x, -105.0, 89.0);
+    let rounded = x.mul_add(LOG2_E, ROUNDER);
+    let n = rounded - ROUNDER;
+    let r = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], x));
+    let terms = [1.381_461_3e-3, 8.368_71e-3, 4.166_839e-2, 0.166_665_21, 0.499_999_94, 1.0, 1.0];
+    let mantissa = polynomial(r, terms);
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = x.simd.level().as_avx512() {
+        return Vector::load_array(x.simd, avx512::scale(avx512, *mantissa, *n));
+    }
+    // 2^n in two factors, so that the product overflows and underflows where it should.
+    let biased = rounded.to_bits() - (ROUNDER.to_bits() - 2 * 127);
+    let half = biased >> 1;
+    mantissa * Vector::from_bits(half << 23) * Vector::from_bits((biased - half) << 23)
+}
+
+/// `2^x`, cheaper than [`exp`], for decay factors.
+///
+/// The error vanishes with `x`, so it does not build up over a slow decay. Results may flush to 0
+/// below `2^-126` and overflow from `2^127.5`.
+#[inline(always)]
+pub fn exp2<S: Simd>(x: Vector<S>) -> Vector<S> {
+    const TERMS: [f32; 6] =
+        [1.340_043_6e-3, 9.666_373e-3, 5.550_333e-2, 0.240_223_48, std::f32::consts::LN_2, 1.0];
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = x.simd.level().as_avx512() {
+        let fraction = Vector::load_array(x.simd, avx512::fraction(avx512, *x));
+        let power = avx512::scale(avx512, *polynomial(fraction, TERMS), *(x - fraction));
+        return Vector::load_array(x.simd, power);
+    }
+    let x = clamp(x, -127.0, 128.0);
+    let rounded = x + (ROUNDER + 127.0);
+    let fraction = x - (rounded - (ROUNDER + 127.0));
+    polynomial(fraction, TERMS) * Vector::from_bits(rounded.to_bits() << 23)
+}
+
+/// `log(1 + e^x)`, which rounds to `x` above 20. Its derivative is [`sigmoid`].
+#[inline(always)]
+pub fn softplus<S: Simd>(x: Vector<S>) -> Vector<S> {
+    // log(1 + e) = 2 atanh(e / (2 + e)), with the argument in 0..=1/3.
+    let e = exp(-x.abs());
+    let s = e / (e + 2.0);
+    let terms = [0.280_244_6, 0.279_991_42, 0.400_217, 0.666_664_1, 2.0];
+    s.mul_add(polynomial(s * s, terms), x.max(0.0))
+}
+
+/// `1 / (1 + e^-x)`.
+#[inline(always)]
+pub fn sigmoid<S: Simd>(x: Vector<S>) -> Vector<S> {
+    splat(x.simd, 1.0) / (exp(-x) + 1.0)
+}
+
+/// `x * sigmoid(x)`.
+#[inline(always)]
+pub fn silu<S: Simd>(x: Vector<S>) -> Vector<S> {
+    x / (exp(-x) + 1.0)
+}
+
+/// [`silu`] and its derivative.
+#[inline(always)]
+pub fn silu_with_slope<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
+    let sigmoid = sigmoid(x);
+    let silu = x * sigmoid;
+    (silu, silu.mul_add(splat(x.simd, 1.0) - sigmoid, sigmoid))
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx512 {
+    use std::arch::x86_64::{_MM_FROUND_NO_EXC, _mm512_reduce_ps, _mm512_scalef_ps};
+
+    use fearless_simd::{SimdBase, SimdInto, f32x16, kernel};
+
+    kernel!(
+        /// `x` less the nearest integer; 0 for an infinity.
+        #[inline(always)]
+        pub fn fraction(simd: Avx512, x: [f32; 16]) -> [f32; 16] {
+            let x = f32x16::load_array(simd, x).into();
+            let fraction: f32x16<_> = _mm512_reduce_ps::<_MM_FROUND_NO_EXC>(x).simd_into(simd);
+            *fraction
+        }
+    );
+
+    kernel!(
+        /// `x * 2^n`.
+        #[inline(always)]
+        pub fn scale(simd: Avx512, x: [f32; 16], n: [f32; 16]) -> [f32; 16] {
+            let (x, n) = (f32x16::load_array(simd, x), f32x16::load_array(simd, n));
+            let scaled: f32x16<_> = _mm512_scalef_ps(x.into(), n.into()).simd_into(simd);
+            *scaled
+        }
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    use fearless_simd::{Level, dispatch};
+
+    use super::*;
+
+    fn levels() -> Vec<Level> {
+        let mut levels = vec![Level::baseline(), Level::new()];
+        #[cfg(target_arch = "x86_64")]
+        levels.extend(Level::new().as_avx2().map(Level::Avx2));
+        levels
+    }
+
+    #[inline(always)]
+    fn evaluate<S: Simd>(simd: S, x: f32) -> [f32; 5] {
+        let x = splat(simd, x);
+        [exp(x)[0], exp2(x)[0], softplus(x)[0], sigmoid(x)[0], silu(x)[0]]
+    }
+
+    #[test]
+    fn functions_match_float64_on_every_instruction_set() {
+        let sweep = (-20_000..20_000).map(|i| i as f32 * 0.004_217);
+        let tiny = (1..60).flat_map(|i| [0.7f32.powi(i), -(0.7f32.powi(i))]);
+        let ends = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1e30, -1e30, 200.0, -200.0];
+        for x in sweep.chain(tiny).chain(ends) {
+            let v = f64::from(x);
+            let softplus = if v > 20.0 { v } else { v.exp().ln_1p() };
+            let sigmoid = 1.0 / (1.0 + (-v).exp());
+            let exact = [v.exp(), v.exp2(), softplus, sigmoid, v * sigmoid];
+            for level in levels() {
+                let got = dispatch!(level, simd => evaluate(simd, x));
+                for (i, (got, exact)) in got.into_iter().zip(exact).enumerate() {
+                    let bound = 3.0 * f64::from(f32::EPSILON) * exact.abs();
+                    let close = got == exact as f32
+                        || (got.is_nan() && exact.is_nan())
+                        || (f64::from(got) - exact).abs() <= bound && exact.is_finite();
+                    assert!(close, "function {i} at {x} on {level:?}: {got}, not {exact}");
+                }
+            }
+        }
+    }
+}

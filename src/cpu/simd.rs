@@ -1,0 +1,134 @@
+//! The vector type of the CPU kernels, and the choice of instruction set at run time.
+//!
+//! A kernel is an `#[inline(always)]` function generic over `S: Simd`, entered through
+//! [`vectorized!`]. Whatever it calls with vectors must be `#[inline(always)]` too, closures
+//! included: a function that is not inlined is compiled for the baseline instruction set.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use fearless_simd::Level;
+pub use fearless_simd::prelude::*;
+
+/// Floats in a [`Vector`]. It is the same everywhere, so that sums keep one order.
+pub const LANES: usize = 16;
+
+/// One AVX-512 register, two of AVX2 or four of NEON.
+pub type Vector<S> = fearless_simd::f32x16<S>;
+
+/// The best instruction set of this processor, within the cap that torch's
+/// `ATEN_CPU_CAPABILITY` (`default` or `avx2`) sets.
+pub fn level() -> Level {
+    const UNREAD: u8 = 0;
+    const BASELINE: u8 = 1;
+    const AVX2: u8 = 2;
+    const NONE: u8 = 3;
+    static CAP: AtomicU8 = AtomicU8::new(UNREAD);
+
+    let mut cap = CAP.load(Ordering::Relaxed);
+    if cap == UNREAD {
+        cap = match std::env::var("ATEN_CPU_CAPABILITY").as_deref() {
+            Ok("default") => BASELINE,
+            Ok("avx2") => AVX2,
+            _ => NONE,
+        };
+        CAP.store(cap, Ordering::Relaxed);
+    }
+    match cap {
+        BASELINE => Level::baseline(),
+        #[cfg(target_arch = "x86_64")]
+        AVX2 => Level::new().as_avx2().map_or(Level::baseline(), Level::Avx2),
+        _ => Level::new(),
+    }
+}
+
+/// The name of the instruction set in use, for reports.
+pub fn level_name() -> &'static str {
+    match level() {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512(_) => "AVX-512",
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2(_) => "AVX2",
+        _ if cfg!(target_arch = "x86_64") => "SSE2",
+        _ if cfg!(target_arch = "aarch64") => "NEON",
+        _ => "scalar",
+    }
+}
+
+/// `vectorized!(simd => kernel(simd, ...))` runs the kernel with the best instruction set.
+///
+/// Unlike `fearless_simd::dispatch!` it makes no SSE4.2 copy, which few machines would run.
+#[cfg(target_arch = "x86_64")]
+macro_rules! vectorized {
+    ($simd:ident => $body:expr) => {
+        match $crate::cpu::simd::level() {
+            ::fearless_simd::Level::Avx512($simd) => $crate::cpu::simd::vectorized!(@ $simd, $body),
+            ::fearless_simd::Level::Avx2($simd) => $crate::cpu::simd::vectorized!(@ $simd, $body),
+            other => {
+                let $simd = other.as_sse2().expect("x86-64 includes SSE2");
+                $crate::cpu::simd::vectorized!(@ $simd, $body)
+            }
+        }
+    };
+    (@ $simd:ident, $body:expr) => {
+        ::fearless_simd::Simd::vectorize($simd, #[inline(always)] || $body)
+    };
+}
+
+/// `vectorized!(simd => kernel(simd, ...))` runs the kernel with the best instruction set.
+#[cfg(not(target_arch = "x86_64"))]
+macro_rules! vectorized {
+    ($simd:ident => $body:expr) => {
+        ::fearless_simd::dispatch!($crate::cpu::simd::level(), $simd => $body)
+    };
+}
+pub(crate) use vectorized;
+
+/// `value` in every lane.
+#[inline(always)]
+pub fn splat<S: Simd>(simd: S, value: f32) -> Vector<S> {
+    simd.splat_f32x16(value)
+}
+
+/// `values[at..at + LANES]`.
+#[inline(always)]
+pub fn load<S: Simd>(simd: S, values: &[f32], at: usize) -> Vector<S> {
+    Vector::from_slice(simd, &values[at..at + LANES])
+}
+
+/// Writes `values[at..at + LANES]`.
+#[inline(always)]
+pub fn store<S: Simd>(vector: Vector<S>, values: &mut [f32], at: usize) {
+    vector.store_slice(&mut values[at..at + LANES]);
+}
+
+/// `len` rounded up to whole vectors.
+pub const fn padded(len: usize) -> usize {
+    len.next_multiple_of(LANES)
+}
+
+/// Transposes a square of floats.
+#[inline(always)]
+pub fn transpose<S: Simd>(rows: [Vector<S>; LANES]) -> [Vector<S>; LANES] {
+    // A perfect shuffle rotates the eight bits of (row, lane) by one, so four swap the halves.
+    #[inline(always)]
+    fn shuffle<S: Simd>(rows: [Vector<S>; LANES]) -> [Vector<S>; LANES] {
+        let mut next = rows;
+        for i in 0..LANES / 2 {
+            (next[2 * i], next[2 * i + 1]) = rows[i].interleave(rows[i + LANES / 2]);
+        }
+        next
+    }
+    shuffle(shuffle(shuffle(shuffle(rows))))
+}
+
+/// Lane `i` of the result is the sum of the lanes of `rows[i]`.
+#[inline(always)]
+pub fn sum_each<S: Simd>(mut rows: [Vector<S>; LANES]) -> Vector<S> {
+    for count in [8, 4, 2, 1] {
+        for i in 0..count {
+            let (even, odd) = rows[2 * i].deinterleave(rows[2 * i + 1]);
+            rows[i] = even + odd;
+        }
+    }
+    rows[0]
+}
