@@ -5,6 +5,7 @@
 #define AM_DEVICE __device__ __forceinline__
 #define AM_UNROLL _Pragma("unroll")
 #define AM_NO_UNROLL _Pragma("unroll 1")
+#define AM_OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
 
 namespace am {
 

@@ -5,6 +5,7 @@
 #define AM_DEVICE __attribute__((device, always_inline)) inline
 #define AM_UNROLL _Pragma("unroll")
 #define AM_NO_UNROLL _Pragma("nounroll")
+#define AM_OFFSET_OF(type, field) __builtin_offsetof(type, field)
 
 namespace am {
 

@@ -1,0 +1,1 @@
+"""Developer tools. None of this ships in the wheel."""

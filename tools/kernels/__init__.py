@@ -1,0 +1,1 @@
+"""Compiles the GPU kernels and keeps the shipped packs: `python -m tools.kernels --help`."""

@@ -1,0 +1,122 @@
+"""Compiles a unit to an AMD code object with the clang and lld inside zig, and reads one back."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from elftools.elf.elffile import ELFFile
+
+from .cache import cached
+from .sources import BuildError, Target, Unit, fingerprint, include_path
+from .toolchain import Usage, pinned_file
+
+COMPILER = "ziglang==0.17.1"
+
+# LLVM gives each of these the very feature set of another target, so only the name in the
+# assembly differs, and compiling the C++ again would be wasted.
+_SAME_CODE = {
+    "gfx1031": "gfx1030",
+    "gfx1032": "gfx1030",
+    "gfx1035": "gfx1030",
+    "gfx1200": "gfx1201",
+}
+# Version 4 is the one that every HIP from 5.2 to 7.x loads.
+_CODE_OBJECT_VERSION = "-mcode-object-version=4"
+_ASSEMBLE = ["clang", "-target", "amdgcn-amd-amdhsa", _CODE_OBJECT_VERSION, "-c"]
+_LINK = ["ld.lld", "-shared", "--no-undefined"]
+_METADATA_NOTE = 32
+
+
+def _compile_flags(target: Target) -> list[str]:
+    return [
+        *("clang", "-x", "hip", "--offload-device-only", "--no-gpu-bundle-output"),
+        f"--offload-arch={_SAME_CODE.get(target.name, target.name)}",
+        *("-nogpuinc", "-nogpulib", "-O3", "-std=c++17", "-fno-strict-aliasing"),
+        _CODE_OBJECT_VERSION,
+        "-fuse-cuid=none",  # or the bytes differ from build to build
+        "-S",
+    ]
+
+
+def settings(target: Target) -> list[str]:
+    return [COMPILER, target.name, *_compile_flags(target), *_ASSEMBLE, *_LINK]
+
+
+def compile_into(folder: Path, unit: Unit, *, reuse: bool) -> None:
+    """Writes `object` and `listing`. With `reuse`, a twin target's assembly may serve."""
+    name = unit.target.name
+    if reuse:
+        key = fingerprint(
+            unit.source, include_path("hip"), [COMPILER, *_compile_flags(unit.target)]
+        )
+        assembly = cached(key, lambda draft: _write_assembly(draft, unit)) / "unit.s"
+    else:
+        _write_assembly(folder, unit)
+        assembly = folder / "unit.s"
+    compiled_for = _SAME_CODE.get(name, name)
+    listing = assembly.read_text().replace(f"amdhsa--{compiled_for}", f"amdhsa--{name}")
+    (folder / "listing").write_text(listing)
+    _zig(folder, *_ASSEMBLE, f"-mcpu={name}", "-x", "assembler", "listing", "-o", "unit.o")
+    _zig(folder, *_LINK, "unit.o", "-o", "object")
+    (folder / "unit.o").unlink()
+
+
+def usage(folder: Path) -> dict[str, Usage]:
+    return CodeObject.parse((folder / "object").read_bytes()).usage()
+
+
+def _write_assembly(folder: Path, unit: Unit) -> None:
+    (folder / "unit.hip").write_text(unit.source)
+    includes = [f"-I{path}" for path in include_path("hip")]
+    _zig(folder, *_compile_flags(unit.target), *includes, "unit.hip", "-o", "unit.s")
+
+
+def _zig(folder: Path, *arguments: str) -> None:
+    command = [str(pinned_file(COMPILER, "ziglang/zig")), *arguments]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise BuildError(result.stderr)
+
+
+@dataclasses.dataclass(frozen=True)
+class CodeObject:
+    """What an AMD ELF says about itself."""
+
+    version: int
+    flags: int
+    """The header's `e_flags`: the processor, and the xnack and sramecc modes."""
+    target: str
+    symbols: frozenset[str]
+    kernels: dict[str, dict[str, Any]]
+    """Each kernel's entry in the metadata note, by name."""
+
+    @classmethod
+    def parse(cls, image: bytes) -> CodeObject:
+        elf: Any = ELFFile(io.BytesIO(image))
+        notes = elf.get_section_by_name(".note").iter_notes()
+        note = next(note for note in notes if note["n_type"] == _METADATA_NOTE)
+        metadata = msgpack.unpackb(note["n_descdata"])
+        symbols = elf.get_section_by_name(".dynsym").iter_symbols()
+        return cls(
+            version=elf["e_ident"]["EI_ABIVERSION"] + 2,
+            flags=elf["e_flags"],
+            target=metadata["amdhsa.target"],
+            symbols=frozenset(symbol.name for symbol in symbols),
+            kernels={kernel[".name"]: kernel for kernel in metadata["amdhsa.kernels"]},
+        )
+
+    def usage(self) -> dict[str, Usage]:
+        return {
+            name: Usage(
+                registers=kernel[".vgpr_count"],
+                spilled=kernel[".vgpr_spill_count"],
+                scratch=kernel[".private_segment_fixed_size"],
+                static_shared=kernel[".group_segment_fixed_size"],
+            )
+            for name, kernel in self.kernels.items()
+        }
