@@ -2,6 +2,7 @@
 
 mod backend;
 mod cuda;
+mod divisor;
 mod driver;
 mod hip;
 mod host_backend;
@@ -14,6 +15,7 @@ mod targets;
 mod unit;
 
 pub use backend::{Backend, open};
+pub use divisor::Divisor;
 pub use driver::{Card, Runtime};
 pub use host_backend::{
     backend_name, host_backend, host_device, parse_backend, set_host_backend, set_host_device,

@@ -1,0 +1,104 @@
+// Loads in two halves. `Piece::fetch` only asks for the bits and `Piece::widen` converts them, so a
+// kernel can have all its loads in flight before it waits for the first. The loads of view.h
+// convert inside their branch on the dtype, which makes each wait for the one before.
+#pragma once
+
+#include "view.h"
+
+namespace am {
+
+// What an instance knows of a tensor's elements when it is compiled. It sizes the registers.
+enum class Bits { k16, k32, kAny };
+
+// COUNT neighbouring elements: 1, or 4 or 8 from a multiple of their size, or of 16 bytes.
+template <int COUNT, Bits BITS = Bits::kAny>
+class Piece {
+ public:
+  template <int N>
+  AM_DEVICE void fetch(const View<N>& view, i64 offset) {
+    if (is_wide(view.dtype)) {
+      if constexpr (BITS != Bits::k16) fetch_words<COUNT>(view.template as<u32>() + offset);
+    } else if constexpr (COUNT == 1) {
+      words[0] = view.template as<u16>()[offset];
+    } else {
+      fetch_words<COUNT / 2>(reinterpret_cast<const u32*>(view.template as<u16>() + offset));
+    }
+  }
+
+  template <int N>
+  AM_DEVICE void widen(const View<N>& view, float* to) const {
+    if (is_wide(view.dtype)) {
+      if constexpr (BITS != Bits::k16) {
+        AM_UNROLL for (int i = 0; i < COUNT; ++i) to[i] = bit_cast<float>(words[i]);
+      }
+    } else if constexpr (COUNT == 1) {
+      to[0] = half_to_float(view.dtype, u16(words[0]));
+    } else {
+      unpack_halves<COUNT>(view.dtype, to, words);
+    }
+  }
+
+  // The one element, or `absent` if there is no such tensor.
+  template <int N>
+  AM_DEVICE float value_or(const View<N>& view, float absent) const {
+    static_assert(COUNT == 1, "one element only");
+    float value;
+    widen(view, &value);
+    return view.present() ? value : absent;
+  }
+
+  template <int N>
+  static AM_DEVICE void write(const View<N>& view, i64 offset, const float* from) {
+    if constexpr (COUNT == 1) {
+      store(view, offset, from[0]);
+    } else if (is_wide(view.dtype)) {
+      store_run<COUNT>(view.template as<float>() + offset, from);
+    } else {
+      Packed<u32, COUNT / 2> packed;
+      pack_halves<COUNT>(view.dtype, packed.value, from);
+      store_packed(reinterpret_cast<u32*>(view.template as<u16>() + offset), packed);
+    }
+  }
+
+  template <int N>
+  static AM_DEVICE void prefetch(const View<N>& view, i64 offset) {
+    am::prefetch(view.data + offset * (is_wide(view.dtype) ? 4 : 2));
+  }
+
+ private:
+  static AM_DEVICE bool is_wide(i32 dtype) {
+    return BITS == Bits::kAny ? dtype == kF32 : BITS == Bits::k32;
+  }
+
+  template <int WORDS>
+  AM_DEVICE void fetch_words(const u32* address) {
+    constexpr int kAtOnce = min(WORDS, 4);
+    AM_UNROLL for (int i = 0; i < WORDS; i += kAtOnce) {
+      const Packed<u32, kAtOnce> packed = load_packed<kAtOnce>(address + i);
+      AM_UNROLL for (int j = 0; j < kAtOnce; ++j) words[i + j] = packed[j];
+    }
+  }
+
+  u32 words[BITS == Bits::k16 ? (COUNT + 1) / 2 : COUNT] = {};
+};
+
+// The offset of `index` along the last axis, which is dense wherever pieces are longer than 1.
+template <int COUNT, int N>
+AM_DEVICE i64 along_last(const View<N>& view, u32 index) {
+  return COUNT == 1 ? i64(index) * view.stride[N - 1] : i64(index);
+}
+
+// Sums each of COUNT values over aligned groups of `lanes` lanes, a power of two. Lanes less than
+// FROM apart hold different sums, and are kept apart.
+template <int COUNT, int FROM = 1, int UNTIL = kWave>
+AM_DEVICE void sum_over_lanes(float* values, u32 lanes) {
+  if constexpr (FROM < UNTIL) {
+    AM_UNROLL for (int i = 0; i < COUNT; ++i) {
+      const float other = shuffle_xor<FROM>(values[i]);
+      if (FROM < lanes) values[i] += other;
+    }
+    sum_over_lanes<COUNT, 2 * FROM, UNTIL>(values, lanes);
+  }
+}
+
+}  // namespace am
