@@ -6,8 +6,20 @@ from typing import Any
 
 import torch
 
+from anymamba._vmap import call_for_each
 
-class _Refuse(torch.autograd.Function):
+
+class Function(torch.autograd.Function):
+    """The base of our autograd functions, which keeps ``forward(ctx, ...)`` usable under vmap."""
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            return call_for_each(cls.apply, arguments)
+        return super().apply(*arguments)
+
+
+class _Refuse(Function):
     @staticmethod
     def forward(ctx: Any, message: str, result: torch.Tensor, *inputs: Any) -> torch.Tensor:
         ctx.message = message
