@@ -123,6 +123,18 @@ AM_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
+namespace detail {
+
+// From sm_90 a kernel is launched while the one before it drains (programmatic dependent launch),
+// so it must come here before it touches memory. Never load through ld.global.nc (__ldg, or
+// const __restrict__): ptxas may move such loads ahead of this wait.
+AM_DEVICE void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+}  // namespace detail
 }  // namespace am
 
 #include "shuffle.h"
@@ -137,5 +149,6 @@ AM_DEVICE void prefetch(const void* address) {
 #define AM_KERNEL(name, Params, max_threads, min_blocks, ...)                      \
   extern "C" __global__ void __launch_bounds__(max_threads, min_blocks)            \
       name(const AM_GRID_CONSTANT ::am::detail::KernelArgument<Params> argument) { \
+    ::am::detail::wait_for_predecessor();                                          \
     __VA_ARGS__(argument.params, argument.first_block + blockIdx.x);               \
   }

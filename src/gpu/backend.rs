@@ -66,8 +66,11 @@ impl Backend {
         Target::for_architecture(&card.architecture).ok_or_else(|| {
             let Card { name, architecture, .. } = card;
             let shipped = shipped();
+            let advice = Target::override_for(architecture)
+                .map(|version| format!("; try HSA_OVERRIDE_GFX_VERSION={version}"))
+                .unwrap_or_default();
             Error::Runtime(format!(
-                "no kernels are shipped for {architecture} ({name}), only for {shipped}"
+                "no kernels are shipped for {architecture} ({name}), only for {shipped}{advice}"
             ))
         })
     }

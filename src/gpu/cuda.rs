@@ -3,13 +3,15 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{null, null_mut};
 
-use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute::*, CUfunction_attribute::*, CUresult};
 
 use super::driver::{Card, Driver, Grid, Handle, Runtime, failure, library_path, text};
 use crate::error::{Error, Result};
 
 /// Our cubins come from a 12.x compiler.
 const OLDEST_VERSION: c_int = 12_000;
+/// Older drivers cannot capture an overlapped launch in a graph.
+const OVERLAP_VERSION: c_int = 12_030;
 /// Dynamic shared memory beyond this needs an opt-in.
 const DEFAULT_SHARED: usize = 48 << 10;
 
@@ -39,6 +41,7 @@ fn explain(call: &str, status: CUresult) -> Error {
             "this card needs NVIDIA driver 575 or later"
         }
         CUresult::CUDA_ERROR_NOT_INITIALIZED => "was this process forked after it used the GPU?",
+        CUresult::CUDA_ERROR_STUB_LIBRARY => "take the toolkit's stubs folder off LD_LIBRARY_PATH",
         _ => return error,
     };
     Error::Runtime(format!("{error}; {advice}"))
@@ -160,9 +163,17 @@ impl Driver for Cuda {
         // SAFETY: modules are never unloaded, and the pointers are to a local and a C string.
         unsafe { call!(cuModuleGetFunction(&mut function, module.0 as _, name.as_ptr())) }?;
         if shared > DEFAULT_SHARED {
-            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            // SAFETY: the function was just found.
-            unsafe { call!(cuFuncSetAttribute(function, limit, shared as c_int)) }?;
+            let mut fixed = 0;
+            // SAFETY: the function was just found, and the pointer is to a local.
+            unsafe {
+                call!(cuFuncGetAttribute(
+                    &mut fixed,
+                    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                    function
+                ))?;
+                let limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                call!(cuFuncSetAttribute(function, limit, shared as c_int - fixed))?;
+            }
         }
         Ok(Handle(function as usize))
     }
@@ -178,25 +189,27 @@ impl Driver for Cuda {
         argument: &[u8],
         stream: usize,
     ) -> Result<()> {
-        let Grid { blocks, threads, shared } = grid;
+        // SAFETY: the attribute is plain data, and 0 is one of its ids.
+        let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        overlap.id =
+            sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared,
+            hStream: stream as sys::CUstream,
+            attrs: &mut overlap,
+            numAttrs: u32::from(grid.may_start_early && self.version >= OVERLAP_VERSION),
+        };
         let mut arguments = [argument.as_ptr().cast_mut().cast::<c_void>()];
-        let (function, stream) = (function.0 as sys::CUfunction, stream as sys::CUstream);
-        let arguments = arguments.as_mut_ptr();
         // SAFETY: the caller's promise. The driver copies the argument before it returns.
         unsafe {
-            call!(cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared,
-                stream,
-                arguments,
-                null_mut()
-            ))
+            call!(cuLaunchKernelEx(&config, function.0 as _, arguments.as_mut_ptr(), null_mut()))
         }
     }
 

@@ -32,6 +32,8 @@ pub(super) struct Grid {
     pub blocks: u32,
     pub threads: u32,
     pub shared: u32,
+    /// Whether the kernel itself waits for the one before it in the stream.
+    pub may_start_early: bool,
 }
 
 /// Modules, functions and memory belong to the calling thread's current context.

@@ -15,6 +15,7 @@ pub struct Gpu {
     context: Handle,
     target: &'static Target,
     device: Device,
+    may_start_early: bool,
     /// By unit name. Held while a unit loads, which launches of loaded kernels never wait for.
     modules: Mutex<BTreeMap<&'static str, Handle>>,
     /// Each kernel's name and function, by the address of its `Kernel`.
@@ -57,6 +58,7 @@ impl Gpu {
             context: driver.context(ordinal)?,
             target,
             device,
+            may_start_early: target.waits_for_predecessor(),
             modules: Mutex::default(),
             functions: RwLock::default(),
         })
@@ -96,7 +98,9 @@ impl Gpu {
     fn launch_one(&self, launch: &Launch, stream: usize) -> Result<()> {
         let function = self.function(launch)?;
         let max_blocks = self.driver.max_blocks(launch.threads);
-        split_grid(launch, max_blocks, |grid, argument| {
+        let (threads, shared) = (launch.threads, launch.shared as u32);
+        split_grid(launch, max_blocks, |blocks, argument| {
+            let grid = Grid { blocks, threads, shared, may_start_early: self.may_start_early };
             // SAFETY: `Launch::new` wrote the argument from the kernel's own parameter struct, whose
             // views are of tensors that stay allocated until the stream has run it.
             unsafe { self.driver.launch(function, grid, argument, stream) }
@@ -138,22 +142,18 @@ impl Gpu {
     }
 }
 
-/// Calls `queue` for each run of at most `max_blocks` blocks, with the argument for that run.
+/// Calls `queue` for each run of at most `max_blocks` blocks, with its length and its argument.
 fn split_grid(
     launch: &Launch,
     max_blocks: u32,
-    mut queue: impl FnMut(Grid, &[u8]) -> Result<()>,
+    mut queue: impl FnMut(u32, &[u8]) -> Result<()>,
 ) -> Result<()> {
-    let grid = |first: u32| Grid {
-        blocks: max_blocks.min(launch.blocks - first),
-        threads: launch.threads,
-        shared: launch.shared as u32,
-    };
-    queue(grid(0), &launch.argument)?;
+    let blocks = |first: u32| max_blocks.min(launch.blocks - first);
+    queue(blocks(0), &launch.argument)?;
     for first in (max_blocks..launch.blocks).step_by(max_blocks as usize) {
         let mut argument = launch.argument.clone();
         argument[launch.first_block_offset..][..4].copy_from_slice(&first.to_le_bytes());
-        queue(grid(first), &argument)?;
+        queue(blocks(first), &argument)?;
     }
     Ok(())
 }
@@ -169,9 +169,9 @@ mod tests {
     fn runs(blocks: usize, max_blocks: u32) -> Vec<(u32, u32)> {
         let launch = Launch::new(&UNIT, &KERNEL, blocks, 64, 0, &u64::MAX).unwrap();
         let mut runs = Vec::new();
-        let record = |grid: Grid, argument: &[u8]| {
+        let record = |blocks: u32, argument: &[u8]| {
             assert_eq!(argument[..8], [0xFF; 8]);
-            runs.push((u32::from_le_bytes(argument[8..12].try_into().unwrap()), grid.blocks));
+            runs.push((u32::from_le_bytes(argument[8..12].try_into().unwrap()), blocks));
             Ok(())
         };
         split_grid(&launch, max_blocks, record).unwrap();

@@ -48,7 +48,7 @@ pub static TARGETS: &[Target] = &[
     nvidia("sm_70", "turing", Matrix::None),
     nvidia("sm_75", "turing", Matrix::None),
     nvidia("sm_80", "ampere", Matrix::Mma),
-    nvidia("sm_90", "ampere", Matrix::Mma),
+    nvidia("sm_90", "hopper", Matrix::Mma),
     nvidia("sm_100", "blackwell", Matrix::Mma),
     nvidia("sm_120", "blackwell", Matrix::Mma),
     nvidia("compute_50", "ptx", Matrix::None),
@@ -73,6 +73,24 @@ impl Target {
             TARGETS.iter().rfind(fits)
         };
         newest("sm_", card / 10 * 10).or_else(|| newest("compute_", 0))
+    }
+
+    /// Whether its kernels begin by waiting for the kernel before them (`AM_KERNEL`), so that they
+    /// may be launched while that one still runs.
+    pub fn waits_for_predecessor(&self) -> bool {
+        capability(self.name, "sm_").is_some_and(|code| code >= 90)
+    }
+
+    /// For an AMD card with no code of its own, the HSA_OVERRIDE_GFX_VERSION under which ROCm
+    /// presents it as a shipped target whose instructions it has.
+    pub fn override_for(architecture: &str) -> Option<&'static str> {
+        match architecture {
+            "gfx902" | "gfx909" | "gfx90c" => Some("9.0.0"),
+            "gfx1011" | "gfx1012" | "gfx1013" => Some("10.1.0"),
+            "gfx1033" | "gfx1034" | "gfx1036" => Some("10.3.0"),
+            "gfx1152" | "gfx1153" => Some("11.5.0"),
+            _ => None,
+        }
     }
 
     /// The file extension of its code objects.

@@ -171,7 +171,7 @@ impl Driver for Hip {
         argument: &[u8],
         stream: usize,
     ) -> Result<()> {
-        let Grid { blocks, threads, shared } = grid;
+        let Grid { blocks, threads, shared, .. } = grid;
         let mut arguments = [argument.as_ptr().cast_mut().cast::<c_void>()];
         let (function, stream) = (function.0 as *mut c_void, stream as *mut c_void);
         let arguments = arguments.as_mut_ptr();
