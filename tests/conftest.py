@@ -1,12 +1,14 @@
 """One test run exercises one back end: ``--device`` and ``ANYMAMBA_HOST_BACKEND`` choose it."""
 
-import os
 import zlib
 
 import pytest
 import torch
 
+from anymamba import _core
 from tests.support.tensors import poison_new_tensors
+
+pytest_plugins = ["tests.simulator.plugin"]
 
 
 def pytest_addoption(parser):
@@ -17,7 +19,7 @@ def pytest_addoption(parser):
 def _backend(config):
     if config.getoption("device") != "cpu":
         return "hip" if torch.version.hip else "cuda"
-    return os.environ.get("ANYMAMBA_HOST_BACKEND") or "cpu"
+    return _core.host_backend()
 
 
 def pytest_runtest_setup(item):
