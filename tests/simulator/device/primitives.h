@@ -5,10 +5,14 @@
 
 #include "workgroup.h"
 
-#define AM_DEVICE inline
+#define AM_DEVICE __attribute__((always_inline)) inline
 #define AM_UNROLL
 #define AM_NO_UNROLL
 #define AM_OFFSET_OF(type, field) __builtin_offsetof(type, field)
+
+// For a model of an instruction that reads only registers: it skips the checks on each access.
+#define AM_SIM_UNCHECKED \
+  __attribute__((noinline, no_sanitize("thread", "alignment"), optimize("O3"))) inline
 
 namespace am {
 
@@ -51,12 +55,14 @@ template <class T>
 struct Gathered {
   const Slot* slots;
 
-  const T& operator[](i32 lane) const { return *reinterpret_cast<const T*>(slots[lane].bytes); }
+  AM_DEVICE const T& operator[](i32 lane) const {
+    return *reinterpret_cast<const T*>(slots[lane].bytes);
+  }
 };
 
 // Sites are negative here, to keep them apart from the line numbers of wave barriers.
 template <class T>
-Gathered<T> gather(const T& value, int site = -int(sizeof(T))) {
+AM_DEVICE Gathered<T> gather(const T& value, int site = -int(sizeof(T))) {
   static_assert(sizeof(T) <= kSlotBytes && alignof(T) <= alignof(Slot), "too large for a slot");
   Slot* slots = running.slots;
   __builtin_memcpy(slots[lane()].bytes, &value, sizeof(T));
@@ -122,6 +128,10 @@ AM_DEVICE void prefetch(const void*) {}
 }  // namespace am
 
 #include "shuffle.h"
+
+// Forcing the algorithms inline too would only slow the compiler.
+#undef AM_DEVICE
+#define AM_DEVICE inline
 
 #define AM_KERNEL(name, Params, max_threads, min_blocks, ...)                            \
   static void name##_entry(const void* bytes, unsigned block) {                          \
