@@ -5,7 +5,7 @@
 
 #include "workgroup.h"
 
-#define AM_DEVICE __attribute__((always_inline)) inline
+#define AM_DEVICE __attribute__((always_inline, no_sanitize("alignment"))) inline
 #define AM_UNROLL
 #define AM_NO_UNROLL
 #define AM_OFFSET_OF(type, field) __builtin_offsetof(type, field)

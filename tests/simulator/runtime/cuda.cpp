@@ -15,8 +15,15 @@ enum Attribute {
   kSharedPerMultiprocessor = 81,
   kSharedPerBlockOptIn = 97,
 };
-constexpr int kMaxDynamicShared = 8;  // A function's attribute.
+constexpr int kStaticShared = 1, kMaxDynamicShared = 8;  // A function's attributes.
 constexpr unsigned kReservedSharedPerBlock = 1024;
+
+// The start of CUlaunchConfig.
+struct LaunchConfig {
+  Shape grid, block;
+  unsigned shared;
+  Stream* stream;
+};
 
 thread_local const Device* current;
 
@@ -114,6 +121,11 @@ Status cuModuleGetFunction(Function** function, Module* module, const char* name
   return find_function(function, module, name);
 }
 
+Status cuFuncGetAttribute(int* value, int attribute, const Function* function) {
+  *value = function->static_shared;
+  return attribute == kStaticShared ? kSuccess : refuse(kInvalidValue, "not simulated");
+}
+
 Status cuFuncSetAttribute(Function* function, int attribute, int value) {
   if (attribute != kMaxDynamicShared || unsigned(value) > function->device->shared_at_most) {
     return refuse(kInvalidValue, "more shared memory than the device has");
@@ -122,11 +134,10 @@ Status cuFuncSetAttribute(Function* function, int attribute, int value) {
   return kSuccess;
 }
 
-Status cuLaunchKernel(const Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                      unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
-                      Stream* stream, void** arguments, void**) {
-  return launch(function, current, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared,
-                stream, arguments);
+Status cuLaunchKernelEx(const LaunchConfig* config, const Function* function, void** arguments,
+                        void**) {
+  return launch(function, current, config->grid, config->block, config->shared, config->stream,
+                arguments);
 }
 
 Status cuStreamSynchronize(Stream* stream) { return current ? synchronize(stream) : no_context(); }
