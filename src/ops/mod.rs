@@ -1,5 +1,7 @@
 //! The operators. Each has its checks in `mod.rs`, its CPU path in `cpu` and its plans in `gpu`.
 
+pub mod decode_attention;
+pub mod skinny_linear;
 pub mod ssd;
 
 use crate::gpu::Unit;
@@ -8,6 +10,8 @@ use crate::operator::Entry;
 /// Every operator that Python can launch.
 #[rustfmt::skip]
 pub static OPERATORS: &[Entry] = &[
+    Entry::of::<decode_attention::DecodeAttention>(),
+    Entry::of::<skinny_linear::SkinnyLinear>(),
     Entry::of::<ssd::SsdForward>(),
     Entry::of::<ssd::SsdBackward>(),
 ];
@@ -15,4 +19,6 @@ pub static OPERATORS: &[Entry] = &[
 /// Every translation unit of device code.
 #[rustfmt::skip]
 pub static UNITS: &[&Unit] = &[
+    &decode_attention::gpu::UNIT,
+    &skinny_linear::gpu::UNIT,
 ];
