@@ -9,6 +9,14 @@ namespace am {
 // The numbers of `DType` in src/tensor.rs.
 enum DType : i32 { kF32 = 0, kF16 = 1, kBF16 = 2, kC64 = 3, kI32 = 4, kI64 = 5, kBool = 6 };
 
+// The twin of `Array` in src/gpu/params.rs.
+template <class T, int N>
+struct Array {
+  T value[N];
+
+  AM_DEVICE const T& operator[](int i) const { return value[i]; }
+};
+
 // The twin of `View` in src/gpu/params.rs. Strides are in elements, and 0 on an axis of size 1.
 template <int N>
 struct View {

@@ -267,6 +267,28 @@ impl Tensor {
         view
     }
 
+    /// The same elements in the same order, with neighbouring axes joined where the strides allow
+    /// and axes of size 1 in front to make up `ndim`, which must suffice.
+    pub fn merged(self, ndim: usize) -> Self {
+        let mut view = Self { ndim, shape: [1; MAX_DIMS], strides: [0; MAX_DIMS], ..self };
+        let mut axis = ndim - 1;
+        if self.is_empty() {
+            view.shape[axis] = 0;
+            return view;
+        }
+        for (&size, &stride) in self.shape().iter().zip(self.strides()).rev() {
+            if view.shape[axis] == 1 {
+                (view.shape[axis], view.strides[axis]) = (size, stride);
+            } else if size == 1 || stride == view.strides[axis] * view.shape[axis] as isize {
+                view.shape[axis] *= size;
+            } else {
+                axis -= 1;
+                (view.shape[axis], view.strides[axis]) = (size, stride);
+            }
+        }
+        view
+    }
+
     /// A complex tensor as float32, with a new last axis of (real, imaginary).
     pub fn view_as_real(self) -> Self {
         assert_eq!(self.dtype, DType::C64);

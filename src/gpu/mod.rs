@@ -22,7 +22,7 @@ pub use host_backend::{
 };
 pub use launcher::Gpu;
 pub use packs::{read_pack, set_pack_dir};
-pub use params::{Field, View, cpp_struct};
+pub use params::{Array, Field, View, cpp_struct};
 pub use plan::{Device, Launch, Matrix, Scratch, to_i32};
 pub use staging::run_staged;
 pub use targets::{TARGETS, Target};

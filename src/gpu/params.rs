@@ -41,6 +41,27 @@ impl Field for bool {
     }
 }
 
+/// `N` values in a parameter struct; its twin is in `kernels-common/view.h`.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct Array<T, const N: usize>(pub [T; N]);
+
+impl<T: Field, const N: usize> Field for Array<T, N> {
+    fn cpp_type() -> String {
+        format!("Array<{}, {N}>", T::cpp_type())
+    }
+
+    fn define(definitions: &mut Vec<String>) {
+        T::define(definitions);
+    }
+
+    fn write(&self, bytes: &mut [u8]) {
+        for (index, value) in self.0.iter().enumerate() {
+            value.write(&mut bytes[index * size_of::<T>()..]);
+        }
+    }
+}
+
 /// A tensor of `N` axes as a kernel sees it; its twin is in `kernels-common/view.h`.
 /// An absent tensor is all zeros.
 #[repr(C)]
@@ -103,7 +124,7 @@ pub fn cpp_struct(name: &str, size: usize, fields: &[(&str, String, usize)]) -> 
 }
 
 /// Declares a kernel's parameter struct. Fields are `bool`, `i32`, `u32`, `i64`, `u64`, `f32`,
-/// `View<N>` or other such structs. The C++ twin has the same names, in namespace `am`.
+/// `View<N>`, `Array<T, N>` or other such structs. The C++ twin has the same names, in namespace `am`.
 #[macro_export]
 macro_rules! kernel_params {
     (
