@@ -2,6 +2,8 @@
 
 pub mod decode_attention;
 pub mod skinny_linear;
+pub mod reduce;
+pub mod scan;
 pub mod ssd;
 
 use crate::gpu::Unit;
@@ -12,6 +14,9 @@ use crate::operator::Entry;
 pub static OPERATORS: &[Entry] = &[
     Entry::of::<decode_attention::DecodeAttention>(),
     Entry::of::<skinny_linear::SkinnyLinear>(),
+    Entry::of::<scan::ScanForward>(),
+    Entry::of::<scan::ScanServe>(),
+    Entry::of::<scan::ScanBackward>(),
     Entry::of::<ssd::SsdForward>(),
     Entry::of::<ssd::SsdBackward>(),
 ];
@@ -21,4 +26,5 @@ pub static OPERATORS: &[Entry] = &[
 pub static UNITS: &[&Unit] = &[
     &decode_attention::gpu::UNIT,
     &skinny_linear::gpu::UNIT,
+    &reduce::UNIT,
 ];
