@@ -1,6 +1,8 @@
 //! Working memory for the CPU kernels.
 
+use std::alloc::{Layout, alloc_zeroed};
 use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
 
 use super::simd::LANES;
 use crate::error::{Error, Result};
@@ -16,15 +18,18 @@ impl Buffer {
     /// As many zeros as `shape` has elements, or an error if memory is short.
     pub fn zeros(shape: &[usize]) -> Result<Self> {
         let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));
-        let mut values = Vec::<f32>::new();
-        if values.try_reserve_exact(len.saturating_add(LANES)).is_err() {
+        let short = || {
             let bytes = len.saturating_mul(size_of::<f32>());
-            return Err(Error::Memory(format!(
-                "could not allocate {bytes} bytes of working memory"
-            )));
-        }
-        let start = values.as_ptr().align_offset(LANES * size_of::<f32>()).min(LANES);
-        values.resize(start + len, 0.0);
+            Error::Memory(format!("could not allocate {bytes} bytes of working memory"))
+        };
+        let capacity = len.saturating_add(LANES);
+        let layout = Layout::array::<f32>(capacity).map_err(|_| short())?;
+        // Large blocks come zeroed from the system, so the threads that use them fault them in.
+        // SAFETY: the layout is not empty.
+        let memory = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(short)?.cast::<f32>();
+        let start = memory.align_offset(LANES * size_of::<f32>()).min(LANES);
+        // SAFETY: the global allocator made `capacity` floats, all of them 0.
+        let values = unsafe { Vec::from_raw_parts(memory.as_ptr(), start + len, capacity) };
         Ok(Self { values, start })
     }
 }

@@ -7,8 +7,10 @@ mod buffer;
 pub mod convert;
 pub mod math;
 pub mod matmul;
+mod partials;
 pub mod simd;
 pub mod threads;
 pub mod tiles;
 
 pub use buffer::Buffer;
+pub use partials::Partials;

@@ -39,6 +39,16 @@ pub unsafe fn write_tile(view: &Tensor, from: &[f32], pitch: usize) {
     unsafe { write(Plane::tile(view), from, pitch) }
 }
 
+/// Rounds one view with two axes into another of the same shape.
+///
+/// # Safety
+/// As for [`write_tile`], and the views must not overlap.
+pub unsafe fn copy_tile(from: &Tensor, to: &Tensor) {
+    assert_eq!(from.shape(), to.shape());
+    // SAFETY: the shapes agree; the rest is the caller's promise.
+    unsafe { copy(Plane::tile(from), Plane::tile(to)) }
+}
+
 /// Zeroes a view with two axes.
 ///
 /// # Safety
