@@ -1,5 +1,6 @@
 //! The operators. Each has its checks in `mod.rs`, its CPU path in `cpu` and its plans in `gpu`.
 
+pub mod conv;
 pub mod decode_attention;
 pub mod skinny_linear;
 pub mod reduce;
@@ -12,6 +13,12 @@ use crate::operator::Entry;
 /// Every operator that Python can launch.
 #[rustfmt::skip]
 pub static OPERATORS: &[Entry] = &[
+    Entry::of::<conv::ConvForward>(),
+    Entry::of::<conv::ConvBackward>(),
+    Entry::of::<conv::ConvUpdate>(),
+    Entry::of::<conv::ConvVarlenStates>(),
+    Entry::of::<conv::ConvServePrefill>(),
+    Entry::of::<conv::ConvServeDecode>(),
     Entry::of::<decode_attention::DecodeAttention>(),
     Entry::of::<skinny_linear::SkinnyLinear>(),
     Entry::of::<scan::ScanForward>(),

@@ -3,3 +3,5 @@
 from anymamba.serving._ssd import (
     mamba_chunk_scan_combined_varlen as mamba_chunk_scan_combined_varlen,
 )
+from anymamba.serving._conv import causal_conv1d_fn as causal_conv1d_fn
+from anymamba.serving._conv import causal_conv1d_update as causal_conv1d_update

@@ -1,0 +1,5 @@
+from anymamba import causal_conv1d_fn as causal_conv1d_fn
+from anymamba import causal_conv1d_update as causal_conv1d_update
+from anymamba._ops.conv_lowlevel import CausalConv1dFn as CausalConv1dFn
+from anymamba._reference.conv import causal_conv1d_ref as causal_conv1d_ref
+from anymamba._reference.conv import causal_conv1d_update_ref as causal_conv1d_update_ref
