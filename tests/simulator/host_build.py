@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from tools.kernels.cache import cached
-from tools.kernels.sources import ROOT, BuildError, fingerprint, headers
+from tools.kernels.sources import ROOT, BuildError, digest, headers
 
 HERE = Path(__file__).parent
 
@@ -56,7 +56,10 @@ def _library(name, source, folders, flags):
         (folder / "source.cpp").write_text(source)
         gxx(*flags, *(f"-iquote{path}" for path in folders), "source.cpp", "-o", name, cwd=folder)
 
-    return cached(fingerprint(source, folders, [_compiler_version(), *flags]), make) / name
+    def hash_inputs():
+        return digest(source, headers(source, folders), _compiler_version(), flags)
+
+    return cached(hash_inputs, make) / name
 
 
 def runtime_libraries():
@@ -82,6 +85,6 @@ class KernelCompiler:
         """The shared library for `source`. Targets that would give the same one share it."""
         folders = [HERE / "device", self.algorithms]
         flags = [*_KERNEL, *(_SANITIZED if self.sanitize else _CHECKED), f"-DAM_SIM_WAVE={wave}"]
-        if any(b"AM_SIM_MATRIX" in text for text in headers(source, folders).values()):
+        if any("AM_SIM_MATRIX" in text for text in headers(source, folders).values()):
             flags.append(f"-DAM_SIM_MATRIX_{matrix.upper()}")
         return _library("kernel.so", source, folders, flags)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import io
 import subprocess
 from pathlib import Path
@@ -12,18 +13,24 @@ import msgpack
 from elftools.elf.elffile import ELFFile
 
 from .cache import cached
-from .sources import BuildError, Target, Unit, fingerprint, include_path
+from .sources import BuildError, Target, Unit, include_path
 from .toolchain import Usage, pinned_file
 
 COMPILER = "ziglang==0.17.1"
 
-# LLVM gives each of these the very feature set of another target, so only the name in the
-# assembly differs, and compiling the C++ again would be wasted.
+# Each of these runs the assembly of another target, under its own name, which saves a third of
+# a full build and compresses to almost nothing.
 _SAME_CODE = {
+    # The very same features in LLVM.
     "gfx1031": "gfx1030",
     "gfx1032": "gfx1030",
     "gfx1035": "gfx1030",
     "gfx1200": "gfx1201",
+    # The same but for one workaround, unused scalar registers, that gfx11-generic also applies.
+    "gfx1101": "gfx1100",
+    "gfx1103": "gfx1102",
+    # The same but for a smaller register file; a test holds that every block still fits it.
+    "gfx1150": "gfx1151",
 }
 # Version 4 is the one that every HIP from 5.2 to 7.x loads.
 _CODE_OBJECT_VERSION = "-mcode-object-version=4"
@@ -51,10 +58,8 @@ def compile_into(folder: Path, unit: Unit, *, reuse: bool) -> None:
     """Writes `object` and `listing`. With `reuse`, a twin target's assembly may serve."""
     name = unit.target.name
     if reuse:
-        key = fingerprint(
-            unit.source, include_path("hip"), [COMPILER, *_compile_flags(unit.target)]
-        )
-        assembly = cached(key, lambda draft: _write_assembly(draft, unit)) / "unit.s"
+        inputs = functools.partial(unit.fingerprint, [COMPILER, *_compile_flags(unit.target)])
+        assembly = cached(inputs, lambda draft: _write_assembly(draft, unit)) / "unit.s"
     else:
         _write_assembly(folder, unit)
         assembly = folder / "unit.s"
@@ -68,6 +73,19 @@ def compile_into(folder: Path, unit: Unit, *, reuse: bool) -> None:
 
 def usage(folder: Path) -> dict[str, Usage]:
     return CodeObject.parse((folder / "object").read_bytes()).usage()
+
+
+def faults(usage: dict[str, Usage], listing: bytes) -> list[str]:
+    """What runs correctly but far slower than it should, and so must not ship."""
+    # Scratch also makes the runtime allocate at launch.
+    found = [
+        f"{name} uses {use.scratch} bytes of scratch" for name, use in usage.items() if use.scratch
+    ]
+    if b"cmpswap" in listing or b"ds_cmpst" in listing:
+        found.append("an atomic operation became a compare-and-swap loop")
+    if b"s_swappc" in listing:
+        found.append("a function was not inlined")
+    return found
 
 
 def _write_assembly(folder: Path, unit: Unit) -> None:

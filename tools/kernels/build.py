@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import amd, nvidia
 from .cache import cached
-from .sources import BuildError, Unit, fingerprint, include_path
+from .sources import BuildError, Unit
 from .toolchain import Usage
 
 
@@ -21,25 +21,20 @@ class Built:
     usage: dict[str, Usage]
 
     def faults(self) -> list[str]:
-        """Why this object must not ship. On AMD, scratch makes the runtime allocate at launch."""
-        return [
-            f"{self.unit.object_path}: {name} uses {usage.scratch} bytes of scratch"
-            for name, usage in self.usage.items()
-            if usage.scratch and self.unit.target.vendor == "hip"
-        ]
+        """Why this object must not ship."""
+        found = amd.faults(self.usage, self.listing) if self.unit.target.vendor == "hip" else []
+        return [f"{self.unit.object_path}: {fault}" for fault in found]
 
 
 def unit_hash(unit: Unit) -> str:
     """A hash of the unit's sources, flags and compiler. Needs no compiler installed."""
-    vendor = unit.target.vendor
-    settings = amd.settings if vendor == "hip" else nvidia.settings
-    return fingerprint(unit.source, include_path(vendor), settings(unit.target))
+    settings = amd.settings if unit.target.vendor == "hip" else nvidia.settings
+    return unit.fingerprint(settings(unit.target))
 
 
 def build(unit: Unit, *, reuse: bool = True) -> Built:
     """Compiles `unit`; without `reuse`, from nothing, whatever the cache holds."""
     is_amd = unit.target.vendor == "hip"
-    key = unit_hash(unit)
 
     def make(folder: Path) -> None:
         try:
@@ -56,7 +51,7 @@ def build(unit: Unit, *, reuse: bool = True) -> Built:
         return Built(unit, image, listing, usage)
 
     if reuse:
-        return read(cached(key, make))
+        return read(cached(lambda: unit_hash(unit), make))
     with tempfile.TemporaryDirectory() as folder:
         make(Path(folder))
         return read(Path(folder))

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from .sources import ROOT
+from .sources import ROOT, BuildError
 
 
-def cached(key: str, make: Callable[[Path], None]) -> Path:
-    """The folder stored under `key`. The first time, `make` is given an empty one to fill."""
+def cached(hash_inputs: Callable[[], str], make: Callable[[Path], None]) -> Path:
+    """The folder stored for these inputs. The first time, `make` is given an empty one to fill."""
+    key = hash_inputs()
     store = Path(os.environ.get("ANYMAMBA_BUILD_CACHE") or ROOT / "build" / "cache")
     folder = store / key[:32]
     if folder.is_dir():
@@ -25,6 +26,8 @@ def cached(key: str, make: Callable[[Path], None]) -> Path:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             make(draft)
+            if hash_inputs() != key:
+                raise BuildError("a source file changed while it was being compiled")
             draft.rename(folder)
     return folder
 

@@ -20,6 +20,8 @@ from .cache import write_atomically
 from .sources import ROOT, Unit, targets, units
 
 FOLDER = ROOT / "python" / "anymamba" / "_kernels"
+# Every refresh stays in the repository's history, so all packs together are held to this.
+BUDGET = 16 << 20
 
 _STAMP = "STAMP"
 # The dictionary is what the reader allocates. pb=2 and lp=2 suit 32-bit instruction words.
@@ -65,12 +67,6 @@ class Pack:
                 archive.addfile(header, io.BytesIO(contents))
         compressed = lzma.compress(buffer.getvalue(), check=lzma.CHECK_CRC32, filters=_FILTERS)
         write_atomically(folder / self.file_name, compressed)
-
-    def read(self, folder: Path) -> dict[str, bytes]:
-        """The code objects, by member name."""
-        with tarfile.open(folder / self.file_name, "r|xz") as archive:
-            files = ((member.name, archive.extractfile(member)) for member in archive)
-            return {name: file.read() for name, file in files if file and name != _STAMP}
 
 
 def expected_packs() -> list[Pack]:

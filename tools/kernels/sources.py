@@ -14,6 +14,7 @@ from anymamba import _core
 ROOT = Path(__file__).resolve().parents[2]
 
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//(?:\\\n|.)*')
 _ENTRY = re.compile(r"^AM_KERNEL\((\w+),.*\n", re.MULTILINE)
 
 
@@ -46,6 +47,14 @@ class Unit:
         """Where the code object sits, both in a pack and in the override folder."""
         return f"{self.target.name}/{self.name}.{self.target.extension}"
 
+    def fingerprint(self, settings: Iterable[str]) -> str:
+        """A hash of all that decides the code object. `settings` names the compiler and flags.
+
+        Comments and indentation are left out, so that editing them makes no pack stale.
+        """
+        files = {"": self.source, **headers(self.source, include_path(self.target.vendor))}
+        return digest(sorted((name, _code(text)) for name, text in files.items()), list(settings))
+
     def only(self, pattern: str) -> Unit:
         """This unit without the instances whose names `pattern` does not match."""
         kept = {name: size for name, size in self.max_threads.items() if re.search(pattern, name)}
@@ -76,12 +85,12 @@ def include_path(vendor: str) -> list[Path]:
     return [ROOT / f"kernels-{vendor}", ROOT / "kernels-common"]
 
 
-def headers(source: str, folders: Sequence[Path]) -> dict[str, bytes]:
+def headers(source: str, folders: Sequence[Path]) -> dict[str, str]:
     """The files that `source` includes at any depth, whatever conditions surround the includes.
 
     Names start at the include folder, so they are the same in every checkout.
     """
-    found: dict[Path, bytes] = {}
+    found: dict[Path, str] = {}
 
     def visit(text: str, beside: list[Path]) -> None:
         for name in _INCLUDE.findall(text):
@@ -90,9 +99,8 @@ def headers(source: str, folders: Sequence[Path]) -> dict[str, bytes]:
             if path is None:
                 raise BuildError(f'#include "{name}" is in none of {[str(f) for f in folders]}')
             if path not in found:
-                # A Windows checkout may have changed the line ends.
-                found[path] = path.read_bytes().replace(b"\r\n", b"\n")
-                visit(found[path].decode(), [path.parent])
+                found[path] = path.read_text(encoding="utf-8")
+                visit(found[path], [path.parent])
 
     def portable_name(path: Path) -> str:
         folder = next((folder for folder in folders if path.is_relative_to(folder)), ROOT)
@@ -102,7 +110,10 @@ def headers(source: str, folders: Sequence[Path]) -> dict[str, bytes]:
     return {portable_name(path): text for path, text in found.items()}
 
 
-def fingerprint(source: str, folders: Sequence[Path], settings: Iterable[str]) -> str:
-    """A hash of all that decides a compiler's output. `settings` names the compiler and flags."""
-    inputs = (source, sorted(headers(source, folders).items()), list(settings))
+def digest(*inputs: object) -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
+
+
+def _code(text: str) -> list[str]:
+    lines = _STRING_OR_COMMENT.sub(lambda match: match[1] or "", text).splitlines()
+    return [line.strip() for line in lines if line.strip()]

@@ -1,0 +1,1 @@
+"""Tests of the device primitives, the kernel builder and the shipped packs."""
