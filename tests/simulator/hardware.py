@@ -44,6 +44,17 @@ def wave_width(card):
     return 64 if card.startswith(("gfx7", "gfx8", "gfx9")) else 32
 
 
+def registers_per_lane(card, threads):
+    """The vector registers that each lane may have if one block of `threads` is to fit."""
+    if card in ("gfx90a", "gfx942", "gfx950"):
+        per_simd = 512  # accumulators included
+    elif card in ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201"):
+        per_simd = 1536
+    else:
+        per_simd = 256 if wave_width(card) == 64 else 1024
+    return per_simd // -(-threads // (4 * wave_width(card)))
+
+
 def shipped_target(card):
     """The target whose code the card runs."""
     return "sm_80" if card == "sm_86" else card
