@@ -57,6 +57,8 @@ class Machine:
         self.compiler = compiler or KernelCompiler()
         self.reached = set()
         """The card and name of every kernel that was launched."""
+        self.extra_units = {}
+        """By card, units that a test has made for itself."""
         self._kernels = {}
         self._resolver = _Resolver(self._resolve)
         core().am_sim_set_resolver(self._resolver)
@@ -100,7 +102,8 @@ class Machine:
 
     def _load(self, card, name):
         """Compiles one instance at a time, so that a run pays only for those it launches."""
-        unit = next((unit for unit in units_of(card) if name in unit.max_threads), None)
+        known = [*units_of(card), *self.extra_units.get(card, [])]
+        unit = next((unit for unit in known if name in unit.max_threads), None)
         if unit is None:
             raise BuildError(f"a plan asked for {name}, which is not built for {card}")
         source = unit.only(f"^{name}$").source

@@ -58,6 +58,26 @@ def pytest_configure(config):
     config.pluginmanager.register(Simulation(config, cards, is_suite), "simulation")
 
 
+@pytest.fixture
+def machine(request):
+    """The simulated GPUs."""
+    simulation = request.config.pluginmanager.get_plugin("simulation")
+    if simulation is None:
+        pytest.skip("needs --simulate, or the whole suite on a machine with no GPU")
+    return simulation.machine
+
+
+@pytest.fixture(autouse=True)
+def simulated_card(request):
+    """The card that computes on host tensors during this test, or None."""
+    card = getattr(request, "param", _CPU)
+    if card == _CPU:
+        yield None
+    else:
+        with request.getfixturevalue("machine").computing_on(card):
+            yield card
+
+
 def _is_whole_suite(config):
     paths = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
     return any(_TESTS.is_relative_to(path) for path in paths)
@@ -86,21 +106,11 @@ class Simulation:
             raise pytest.UsageError(str(error)) from None
         self.unreached = []
 
-    @pytest.fixture(autouse=True)
-    def simulated_card(self, request):
-        card = getattr(request, "param", _CPU)
-        if card == _CPU:
-            yield None
-        else:
-            with self.machine.computing_on(card):
-                yield card
-
     @pytest.hookimpl(trylast=True)
     def pytest_generate_tests(self, metafunc):
-        is_operator_case = metafunc.definition.path.is_relative_to(_TESTS / "ops") and (
-            {"device", "backend"} & set(metafunc.fixturenames)
-        )
-        if is_operator_case or not self.is_suite:
+        test, fixtures = metafunc.definition, set(metafunc.fixturenames)
+        is_case = test.path.is_relative_to(_TESTS / "ops") or test.get_closest_marker("tiny")
+        if not self.is_suite or (is_case and {"device", "backend"} & fixtures):
             metafunc.parametrize(_FIXTURE, self.cards, indirect=True)
 
     def pytest_collection_modifyitems(self, items):
