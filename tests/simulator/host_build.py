@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import os
-import platform
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -23,15 +21,6 @@ _KERNEL = [
 _CHECKED = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]  # see accesses.cpp
 _SANITIZED = ["-fsanitize=address,bounds,shift-exponent,signed-integer-overflow"]
 _CORE = ["accesses", "copies", "faults", "gpu", "memory", "mentions", "module", "workgroup"]
-
-
-def unsupported():
-    """Why the simulator cannot run on this machine, or None."""
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        return "the simulator needs Linux on x86-64"
-    if shutil.which("g++") is None:
-        return "the simulator needs g++ 12 or later"
-    return None
 
 
 def gxx(*arguments, cwd=None):

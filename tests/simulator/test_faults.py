@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from .host_build import KernelCompiler, unsupported
+from .host_build import KernelCompiler
 from .machine import core, kernel_address
+from .plugin import IS_SUPPORTED
 
-pytestmark = pytest.mark.skipif(bool(unsupported()), reason=str(unsupported()))
+pytestmark = pytest.mark.skipif(not IS_SUPPORTED, reason="the simulator needs Linux on x86-64")
 
 BLOCKS, THREADS = 2, 128
 
