@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 
-
 SUITE_CARDS = ["gfx942", "gfx1100", "gfx908", "gfx1030", "gfx1201", "gfx701", "sm_90"]
 
 IS_SUPPORTED = (platform.system(), platform.machine()) == ("Linux", "x86_64")
