@@ -8,7 +8,7 @@ from types import ModuleType
 from anymamba._transformers import open_cpu_path
 
 _FOLDER = Path(__file__).resolve().parent / "_dropin"
-_NAMES = ("mamba_ssm", "causal_conv1d", "selective_scan_cuda", "causal_conv1d_cuda")
+NAMES = ("mamba_ssm", "causal_conv1d", "selective_scan_cuda", "causal_conv1d_cuda")
 
 
 def activate() -> None:
@@ -21,7 +21,7 @@ def activate() -> None:
     Raises:
         RuntimeError: one of upstream's packages is already imported. Nothing is changed.
     """
-    for name in _NAMES:
+    for name in NAMES:
         module = sys.modules.get(name)
         if module is not None and not _is_ours(module):
             origin = getattr(module, "__file__", None) or "another package"

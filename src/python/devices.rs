@@ -16,6 +16,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(set_pack_dir, module)?)?;
     module.add_function(wrap_pyfunction!(read_pack, module)?)?;
     module.add_function(wrap_pyfunction!(describe_backend, module)?)?;
+    module.add_function(wrap_pyfunction!(cpu_instructions, module)?)?;
     module.add_function(wrap_pyfunction!(loaded_kernels, module)?)?;
     module.add_function(wrap_pyfunction!(host_backend, module)?)?;
     module.add_function(wrap_pyfunction!(set_host_backend, module)?)?;
@@ -95,6 +96,12 @@ fn describe_backend<'py>(py: Python<'py>, backend: &str) -> PyResult<Bound<'py, 
         backend.cards()?.iter().map(describe).collect::<PyResult<Vec<_>>>()?,
     )?;
     Ok(description)
+}
+
+/// The vector instructions that the CPU path uses here.
+#[pyfunction]
+fn cpu_instructions() -> &'static str {
+    crate::cpu::simd::level_name()
 }
 
 /// The kernels that this process has launched on a GPU.
