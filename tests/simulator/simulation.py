@@ -29,7 +29,9 @@ class Simulation:
     def pytest_generate_tests(self, metafunc):
         test, fixtures = metafunc.definition, set(metafunc.fixturenames)
         is_case = test.path.is_relative_to(TESTS / "ops") or test.get_closest_marker("tiny")
-        if not self.is_suite or (is_case and {"device", "backend"} & fixtures):
+        if self.is_suite and not (is_case and {"device", "backend"} & fixtures):
+            return
+        if "machine" not in fixtures:  # or it chooses its own cards
             metafunc.parametrize("simulated_card", self.cards, indirect=True)
 
     def pytest_collection_modifyitems(self, items):

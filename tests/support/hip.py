@@ -11,6 +11,7 @@ from anymamba import _core
 
 _TO_DEVICE, _TO_HOST = 1, 2
 _NON_BLOCKING = 1
+_RELAXED_CAPTURE = 2
 _DL_ROCM = 10
 
 
@@ -133,7 +134,10 @@ class RocmTensor:
 
     def new_empty(self, elements):
         """Kept with this tensor, in place of an allocator that frees in stream order."""
+        mode = c_int(_RELAXED_CAPTURE)  # as torch's allocator does, to allocate during a capture
+        call("hipThreadExchangeStreamCaptureMode", byref(mode))
         self._scratch.append(RocmTensor(self.host.new_empty(elements), self.ordinal))
+        call("hipThreadExchangeStreamCaptureMode", byref(mode))
         return self._scratch[-1]
 
     def cpu(self):

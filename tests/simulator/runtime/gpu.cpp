@@ -30,8 +30,13 @@ std::vector<const Device*> amd_devices, nvidia_devices;
 std::map<const unsigned char*, GuardedBuffer, std::greater<>> allocations;  // By address.
 std::set<Stream*> streams;
 Resolver resolver;
+Status planned_failure;
 thread_local int capture_mode;
 thread_local std::pair<int, std::string> last_refusal;
+
+bool fails_as_planned(Status status) {
+  return planned_failure == status && std::exchange(planned_failure, kSuccess);
+}
 
 Status run(const Graph& work) {
   for (const auto& step : work) {
@@ -98,6 +103,7 @@ Status allocate(void** address, size_t bytes) {
   const Lock lock(mutex);
   if (const Status status = check_not_capturing("allocating")) return status;
   *address = nullptr;
+  if (fails_as_planned(kOutOfMemory)) return refuse(kOutOfMemory, "out of memory");
   if (bytes == 0) return kSuccess;
   decltype(allocations) fresh;
   fresh.try_emplace(nullptr, bytes, 256);
@@ -219,6 +225,7 @@ Status launch(const Function* function, const Device* current, Shape grid, Shape
   const std::string& name = function->name;
   if (function->device != current) return refuse(kInvalidHandle, name + " is another device's");
   if (const Status status = check_launch(*function, grid, block, shared)) return status;
+  if (fails_as_planned(kLaunchFailure)) return refuse(kLaunchFailure, "a planned failure");
 
   // Outside the lock: the resolver waits for Python's, which a thread that wants ours may hold.
   const Kernel* kernel = resolver(current->target.c_str(), name.c_str());
@@ -240,6 +247,11 @@ extern "C" void* am_sim_allocate(unsigned bytes) {
   allocate(&address, bytes);
   return address;
 }
+
+extern "C" int am_sim_count_allocations() { return int(allocations.size()); }
+
+// Fails the next allocation or the next launch, whichever `status` belongs to.
+extern "C" void am_sim_fail_once(Status status) { planned_failure = status; }
 
 extern "C" void am_sim_set_resolver(Resolver function) { resolver = function; }
 
