@@ -1,5 +1,6 @@
 """What the operators do to torch tensors and NumPy arrays alike, without importing torch first."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -66,3 +67,52 @@ def wants_gradient(*arrays: Array | None) -> bool:
             if isinstance(array, torch.Tensor) and array.requires_grad:
                 return True
     return False
+
+
+def _not_an_array(caller: str, name: str, value: Any) -> TypeError:
+    got = type(value).__name__
+    return TypeError(f"{caller}: {name} must be a torch tensor or a NumPy array, got {got}")
+
+
+def empty_dense(caller: str, name: str, array: Array, dtype: Any = None) -> Array:
+    """``empty`` with the shape of the argument ``name``, which has not been checked yet."""
+    shape = getattr(array, "shape", None)
+    if shape is None:
+        raise _not_an_array(caller, name, array)
+    return empty(array, shape, dtype)
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    """``array`` in ``dtype``, which is as for ``empty``. It is not copied if it has that dtype."""
+    if isinstance(array, ndarray):
+        return array.astype(dtype, copy=False)
+    import torch
+
+    return array.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+
+def expect_shape(
+    caller: str, name: str, array: Array, like: Array, shape: Sequence[int] | None
+) -> Array:
+    """Check a float argument that Python computes with: it is on ``like``'s device, in ``shape``."""
+    if not hasattr(array, "shape"):
+        raise _not_an_array(caller, name, array)
+    if str(array.dtype).rpartition(".")[2] not in ("float32", "float16", "bfloat16"):
+        raise TypeError(f"{caller}: {name} must be float32, float16 or bfloat16, got {array.dtype}")
+    if shape is not None and tuple(array.shape) != tuple(shape):
+        got = tuple(array.shape)
+        raise ValueError(f"{caller}: {name} must have shape {tuple(shape)}, got {got}")
+    place, expected = (getattr(each, "device", "cpu") for each in (array, like))
+    if place != expected:
+        raise ValueError(f"{caller}: {name} must be on {expected!r}, got {place!r}")
+    return array
+
+
+def as_rows(caller: str, like: Array, **arrays: Array | None) -> list[Any]:
+    """Each of ``arrays``, which must have ``like``'s shape, as a matrix that keeps the last axis."""
+    shape = like.shape
+    rows = math.prod(shape[:-1])
+    return [
+        None if a is None else expect_shape(caller, name, a, like, shape).reshape(rows, shape[-1])
+        for name, a in arrays.items()
+    ]

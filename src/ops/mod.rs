@@ -3,9 +3,11 @@
 pub mod conv;
 pub mod decode_attention;
 pub mod skinny_linear;
+pub mod norm;
 pub mod reduce;
 pub mod scan;
 pub mod ssd;
+pub mod state_update;
 
 use crate::gpu::Unit;
 use crate::operator::Entry;
@@ -21,6 +23,9 @@ pub static OPERATORS: &[Entry] = &[
     Entry::of::<conv::ConvServeDecode>(),
     Entry::of::<decode_attention::DecodeAttention>(),
     Entry::of::<skinny_linear::SkinnyLinear>(),
+    Entry::of::<norm::NormForward>(),
+    Entry::of::<norm::NormBackward>(),
+    Entry::of::<state_update::StateUpdate>(),
     Entry::of::<scan::ScanForward>(),
     Entry::of::<scan::ScanServe>(),
     Entry::of::<scan::ScanBackward>(),
@@ -33,5 +38,7 @@ pub static OPERATORS: &[Entry] = &[
 pub static UNITS: &[&Unit] = &[
     &decode_attention::gpu::UNIT,
     &skinny_linear::gpu::UNIT,
+    &norm::UNIT,
+    &state_update::UNIT,
     &reduce::UNIT,
 ];
