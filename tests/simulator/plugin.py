@@ -37,6 +37,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile kernels with AddressSanitizer, whose library must be in LD_PRELOAD",
     )
+    group.addoption("--sample", type=int, metavar="N", help="simulate only N cases of each file")
     group.addoption("--kernel-sources", type=Path, help="a folder to use for kernels-common")
 
 

@@ -1,5 +1,8 @@
 """A pytest run with simulated cards: which tests run on them, and what they must reach."""
 
+import itertools
+import random
+
 import pytest
 
 from . import hardware
@@ -10,6 +13,11 @@ from .plugin import CPU, TESTS
 
 def _card_of(item):
     return getattr(item, "callspec", None) and item.callspec.params.get("simulated_card")
+
+
+def _sample(cases, count):
+    """The same cases in every run."""
+    return random.Random(0).sample(cases, min(count, len(cases)))
 
 
 class Simulation:
@@ -34,12 +42,16 @@ class Simulation:
         if "machine" not in fixtures:  # or it chooses its own cards
             metafunc.parametrize("simulated_card", self.cards, indirect=True)
 
+    @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
         def fits(item):
             needs_hardware = item.get_closest_marker("large") or item.get_closest_marker("gpu")
             return _card_of(item) in (None, CPU) or not needs_hardware
 
         items[:] = filter(fits, items)
+        if count := self.config.getoption("sample"):
+            files = (list(cases) for _, cases in itertools.groupby(items, lambda item: item.path))
+            items[:] = [case for cases in files for case in _sample(cases, count)]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node):
