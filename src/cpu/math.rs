@@ -1,11 +1,13 @@
 //! Exponentials and activations on vectors, within three units in the last place.
 //!
 //! NaN goes through every function, and infinities give the limit that torch gives. The
-//! polynomials are minimax fits of the relative error.
+//! polynomials of the exponentials and the logarithm are minimax fits of the relative error.
 
 use std::f32::consts::LOG2_E;
 
-use super::simd::{Select, Simd, SimdBase, SimdFloat, Vector, splat};
+use super::simd::{
+    LANES, Select, Simd, SimdBase, SimdFloat, Vector, load, splat, store, vectorized,
+};
 
 /// Adding it rounds a small float to an integer, which then stands in the low bits of the sum.
 const ROUNDER: f32 = 12_582_912.0;
@@ -83,6 +85,34 @@ pub fn softplus<S: Simd>(x: Vector<S>) -> Vector<S> {
     s.mul_add(polynomial(s * s, terms), x.max(0.0))
 }
 
+/// [`softplus`] and its derivative, which share one exponential.
+#[inline(always)]
+pub fn softplus_with_slope<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
+    let e = exp(-x.abs());
+    (softplus(x), x.simd_lt(0.0).select(e, splat(x.simd, 1.0)) / (e + 1.0))
+}
+
+/// The cosine and the sine of `pi * x`, to an absolute error of 2e-7. Needs `|x| < 2^22`.
+#[inline(always)]
+pub fn cos_sin_pi<S: Simd>(x: Vector<S>) -> [Vector<S>; 2] {
+    const COS: [f32; 7] = [
+        1.0 / 479_001_600.0,
+        -1.0 / 3_628_800.0,
+        1.0 / 40320.0,
+        -1.0 / 720.0,
+        1.0 / 24.0,
+        -0.5,
+        1.0,
+    ];
+    const SIN: [f32; 6] =
+        [-1.0 / 39_916_800.0, 1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0];
+    let rounded = x + ROUNDER;
+    let angle = (x - (rounded - ROUNDER)) * std::f32::consts::PI;
+    let (square, odd) = (angle * angle, rounded.to_bits() << 31);
+    let (cos, sin) = (polynomial(square, COS), polynomial(square, SIN) * angle);
+    [Vector::from_bits(cos.to_bits() ^ odd), Vector::from_bits(sin.to_bits() ^ odd)]
+}
+
 /// `1 / (1 + e^-x)`.
 #[inline(always)]
 pub fn sigmoid<S: Simd>(x: Vector<S>) -> Vector<S> {
@@ -101,6 +131,13 @@ pub fn silu_with_slope<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
     let sigmoid = sigmoid(x);
     let silu = x * sigmoid;
     (silu, silu.mul_add(splat(x.simd, 1.0) - sigmoid, sigmoid))
+}
+
+/// `values *= silu(z)`, for whole vectors.
+pub fn gate(values: &mut [f32], z: &[f32]) {
+    vectorized!(simd => for at in (0..values.len()).step_by(LANES) {
+        store(load(simd, values, at) * silu(load(simd, z, at)), values, at);
+    });
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -147,6 +184,18 @@ mod tests {
     fn evaluate<S: Simd>(simd: S, x: f32) -> [f32; 5] {
         let x = splat(simd, x);
         [exp(x)[0], exp2(x)[0], softplus(x)[0], sigmoid(x)[0], silu(x)[0]]
+    }
+
+    #[test]
+    fn cosine_and_sine_match_float64() {
+        for x in (-20_000..20_000).map(|i| i as f32 * 0.004_217) {
+            let (sin, cos) = (f64::from(x) * std::f64::consts::PI).sin_cos();
+            let got = dispatch!(Level::new(), simd => cos_sin_pi(splat(simd, x)).map(|v| v[0]));
+            assert!(
+                (f64::from(got[0]) - cos).abs().max((f64::from(got[1]) - sin).abs()) < 2e-7,
+                "{x}"
+            );
+        }
     }
 
     #[test]

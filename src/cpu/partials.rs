@@ -32,6 +32,10 @@ impl Partials {
         Ok(Self { target, parts, memory })
     }
 
+    pub fn count(&self) -> usize {
+        self.parts.shape()[0]
+    }
+
     /// Where contributor `index` must write every element, once. Valid while `self` lives.
     pub fn part(&self, index: usize) -> Tensor {
         self.parts.select(0, index)
@@ -42,10 +46,13 @@ impl Partials {
     /// # Safety
     /// The target must be writable, and no other thread may be using it or a part.
     pub unsafe fn finish(self, threads: usize) {
-        if self.parts.shape()[0] == 1 || self.target.is_empty() {
+        if self.count() == 1 || self.target.is_empty() {
             return;
         }
-        let target = if self.target.ndim() == 1 { self.target.unsqueeze(0) } else { self.target };
+        let mut target = self.target.unsqueeze(0);
+        while target.ndim() > 2 && target.shape().ends_with(&[1]) {
+            target = target.select(target.ndim() - 1, 0);
+        }
         let &[ref outer @ .., rows, columns] = target.shape() else { unreachable!() };
         let width = columns.min(TILE);
         let height = TILE / width;

@@ -2,10 +2,10 @@
 
 pub mod conv;
 pub mod decode_attention;
-pub mod skinny_linear;
 pub mod norm;
 pub mod reduce;
 pub mod scan;
+pub mod skinny_linear;
 pub mod ssd;
 pub mod state_update;
 

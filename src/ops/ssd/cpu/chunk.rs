@@ -171,7 +171,7 @@ impl<'a> Operands<'a> {
             let mut step = load(simd, &self.steps, at) + bias;
             let mut slope = splat(simd, 1.0);
             if dt_softplus {
-                (step, slope) = (math::softplus(step), math::sigmoid(step));
+                (step, slope) = math::softplus_with_slope(step);
             }
             let clamped = step.simd_lt(dt_min) | step.simd_gt(dt_max);
             store(math::clamp(step, dt_min, dt_max), &mut self.steps, at);
@@ -293,12 +293,7 @@ impl Operands<'_> {
     /// `y *= silu(z)`.
     pub fn gate(&mut self) {
         if self.inputs.z.is_some() {
-            let (y, z) = (&mut *self.y, &self.z[..self.len * self.width]);
-            vectorized!(simd => {
-                for at in (0..z.len()).step_by(LANES) {
-                    store(load(simd, y, at) * math::silu(load(simd, z, at)), y, at);
-                }
-            });
+            math::gate(&mut self.y[..self.len * self.width], &self.z);
         }
     }
 }

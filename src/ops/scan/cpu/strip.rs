@@ -1,0 +1,265 @@
+//! One strip of channels through one piece, forward.
+
+use std::ops::Range;
+
+use super::number::{Coefficients, Number};
+use super::schedule::Piece;
+use super::{STEPS, Task};
+use crate::cpu::simd::{LANES, Simd, load, splat, store, vectorized};
+use crate::cpu::tiles::{read_row, read_tile, write_tile};
+use crate::cpu::{Buffer, math};
+use crate::error::Result;
+use crate::ops::scan::{self, Inputs};
+use crate::tensor::Tensor;
+
+/// A vector for each step of a piece.
+pub fn step_buffer() -> Result<Buffer> {
+    Buffer::zeros(&[STEPS, LANES])
+}
+
+/// A (dstate, parts, lanes) buffer.
+pub fn state_buffer(inputs: &Inputs) -> Result<Buffer> {
+    Buffer::zeros(&[inputs.dstate, inputs.parts, LANES])
+}
+
+/// Reads a (dstate, count, parts) view as (dstate, parts, pitch).
+fn read_parts(view: &Tensor, to: &mut [f32], pitch: usize) {
+    let parts = view.shape()[2];
+    for part in (0..parts).filter(|_| !view.is_empty()) {
+        read_tile(&view.select(2, part), &mut to[part * pitch..], parts * pitch);
+    }
+}
+
+/// The reverse of [`read_parts`].
+///
+/// # Safety
+/// The view must be writable, and no other thread may be using its elements.
+pub unsafe fn write_parts(view: &Tensor, from: &[f32], pitch: usize) {
+    let parts = view.shape()[2];
+    for part in (0..parts).filter(|_| !view.is_empty()) {
+        // SAFETY: the caller's promise.
+        unsafe { write_tile(&view.select(2, part), &from[part * pitch..], parts * pitch) };
+    }
+}
+
+/// The channels of a strip. The lanes past them read as zero, so they add nothing to a sum.
+#[derive(Clone, Default)]
+pub struct Channels(pub Range<usize>);
+
+impl Channels {
+    fn clear_spare_lanes(&self, buffer: &mut [f32]) {
+        if self.0.len() < LANES {
+            buffer.fill(0.0);
+        }
+    }
+
+    /// These channels of a tensor whose first axis is `dim`.
+    pub fn of(&self, tensor: &Tensor) -> Tensor {
+        tensor.narrow(0, self.0.clone())
+    }
+
+    /// The (steps, channels) of `piece` in a (batch, dim, seqlen) tensor.
+    pub fn tile(&self, tensor: &Tensor, piece: &Piece) -> Tensor {
+        self.of(&tensor.select(0, piece.row)).narrow(1, piece.steps.clone()).transpose(0, 1)
+    }
+
+    pub fn read_steps(&self, tensor: &Tensor, piece: &Piece, to: &mut [f32]) {
+        self.clear_spare_lanes(&mut to[..piece.steps.len() * LANES]);
+        read_tile(&self.tile(tensor, piece), to, LANES);
+    }
+
+    /// Reads from a (dim, dstate, parts) tensor; without one, zeros.
+    pub fn read_state(&self, tensor: Option<Tensor>, to: &mut [f32]) {
+        let Some(tensor) = tensor else { return to.fill(0.0) };
+        self.clear_spare_lanes(to);
+        read_parts(&self.of(&tensor).transpose(0, 1), to, LANES);
+    }
+
+    /// # Safety
+    /// The tensor must be writable, and no other thread may be using these channels of it.
+    pub unsafe fn write_state(&self, tensor: &Tensor, from: &[f32]) {
+        // SAFETY: the caller's promise.
+        unsafe { write_parts(&self.of(tensor).transpose(0, 1), from, LANES) }
+    }
+}
+
+/// What a strip keeps from piece to piece.
+pub struct Strip {
+    pub channels: Channels,
+    pub a: Buffer,
+    /// `B` and `C`, if constant.
+    constants: [Buffer; 2],
+    pub skip: [f32; LANES],
+    bias: [f32; LANES],
+    pub state: Buffer,
+    pub step_sum: [f32; LANES],
+}
+
+impl Strip {
+    pub fn new(inputs: &Inputs) -> Result<Self> {
+        let constant = |coefficients| match coefficients {
+            scan::Coefficients::Constant(_) => state_buffer(inputs),
+            scan::Coefficients::Varying(_) => Ok(Buffer::default()),
+        };
+        Ok(Self {
+            channels: Channels::default(),
+            a: state_buffer(inputs)?,
+            constants: [constant(inputs.b)?, constant(inputs.c)?],
+            skip: [0.0; LANES],
+            bias: [0.0; LANES],
+            state: state_buffer(inputs)?,
+            step_sum: [0.0; LANES],
+        })
+    }
+
+    /// Moves as many of `strips` as `task` needs to its channels.
+    pub fn assign<'a>(strips: &'a mut [Self], inputs: &Inputs, task: &Task) -> &'a mut [Self] {
+        for (strip, channels) in strips.iter_mut().zip(task.strips()) {
+            strip.channels = Channels(channels);
+            strip.channels.read_state(Some(inputs.a), &mut strip.a);
+            for (from, to) in [inputs.b, inputs.c].into_iter().zip(&mut strip.constants) {
+                if let scan::Coefficients::Constant(from) = from {
+                    strip.channels.read_state(Some(from), to);
+                }
+            }
+            for (from, to) in [(inputs.d, &mut strip.skip), (inputs.delta_bias, &mut strip.bias)] {
+                to.fill(0.0);
+                from.inspect(|from| read_row(&strip.channels.of(from), to));
+            }
+        }
+        &mut strips[..task.strips().count()]
+    }
+}
+
+/// The (dstate, steps, parts) of a task's group in a varying `B` or `C`, or its gradient.
+pub fn group_tile(tensor: &Tensor, inputs: &Inputs, task: &Task, piece: &Piece) -> Tensor {
+    let group = task.channels.start / (inputs.dim / tensor.shape()[1]);
+    tensor.select(0, piece.row).select(0, group).narrow(1, piece.steps.clone())
+}
+
+/// `B` and `C` of the current piece, where they vary.
+pub struct Shared([Buffer; 2]);
+
+impl Shared {
+    pub fn new(inputs: &Inputs) -> Result<Self> {
+        let buffer = || Buffer::zeros(&[inputs.dstate, inputs.parts, STEPS]);
+        Ok(Self([buffer()?, buffer()?]))
+    }
+
+    pub fn read(&mut self, inputs: &Inputs, task: &Task, piece: &Piece) {
+        for (from, to) in [inputs.b, inputs.c].into_iter().zip(&mut self.0) {
+            if let scan::Coefficients::Varying(from) = from {
+                read_parts(&group_tile(&from, inputs, task, piece), to, STEPS);
+            }
+        }
+    }
+}
+
+impl Strip {
+    /// `B` and `C`, and the state beside them.
+    pub fn coefficients<'a>(
+        &'a mut self,
+        shared: &'a Shared,
+    ) -> ([Coefficients<'a>; 2], &'a [f32], &'a mut [f32]) {
+        let pick = |i: usize| match &*self.constants[i] {
+            [] => Coefficients::Varying(&shared.0[i]),
+            constants => Coefficients::Constant(constants),
+        };
+        ([pick(0), pick(1)], &self.a, &mut self.state)
+    }
+}
+
+/// One strip's inputs over one piece.
+pub struct Steps {
+    pub len: usize,
+    pub u: Buffer,
+    pub delta: Buffer,
+    pub z: Buffer,
+    /// `delta` with its bias and softplus, and that times `u`.
+    pub steps: Buffer,
+    pub x: Buffer,
+    /// The output, before the gate until [`Self::gate`].
+    pub y: Buffer,
+}
+
+impl Steps {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            len: 0,
+            u: step_buffer()?,
+            delta: step_buffer()?,
+            z: step_buffer()?,
+            steps: step_buffer()?,
+            x: step_buffer()?,
+            y: step_buffer()?,
+        })
+    }
+
+    /// Reads the inputs, and starts `y` as `D * u`. `delta` is left with its bias added.
+    pub fn read(&mut self, inputs: &Inputs, strip: &mut Strip, piece: &Piece) {
+        self.len = piece.steps.len();
+        strip.channels.read_steps(&inputs.u, piece, &mut self.u);
+        strip.channels.read_steps(&inputs.delta, piece, &mut self.delta);
+        if let Some(z) = &inputs.z {
+            strip.channels.read_steps(z, piece, &mut self.z);
+        }
+        let floats = self.len * LANES;
+        let (u, delta) = (&self.u[..floats], &mut self.delta[..floats]);
+        let (steps, x, y) =
+            (&mut self.steps[..floats], &mut self.x[..floats], &mut self.y[..floats]);
+        vectorized!(simd => {
+            let (skip, bias) = (load(simd, &strip.skip, 0), load(simd, &strip.bias, 0));
+            let mut sum = splat(simd, 0.0);
+            for at in (0..floats).step_by(LANES) {
+                let (input, biased) = (load(simd, u, at), load(simd, delta, at) + bias);
+                let step = if inputs.delta_softplus { math::softplus(biased) } else { biased };
+                sum += step;
+                store(biased, delta, at);
+                store(step, steps, at);
+                store(step * input, x, at);
+                store(skip * input, y, at);
+            }
+            store(load(simd, &strip.step_sum, 0) + sum, &mut strip.step_sum, 0);
+        });
+    }
+
+    /// Takes the strip's state through the piece, and adds its outputs to `y`.
+    pub fn scan(&mut self, inputs: &Inputs, strip: &mut Strip, shared: &Shared) {
+        let (coefficients, a, state) = strip.coefficients(shared);
+        if inputs.parts == 1 {
+            vectorized!(simd => self.recur::<_, 1>(simd, a, coefficients, state))
+        } else {
+            vectorized!(simd => self.recur::<_, 2>(simd, a, coefficients, state))
+        }
+    }
+
+    #[inline(always)]
+    fn recur<S: Simd, const PARTS: usize>(
+        &mut self,
+        simd: S,
+        a: &[f32],
+        [b, c]: [Coefficients; 2],
+        states: &mut [f32],
+    ) {
+        let whole = STEPS * LANES;
+        let (steps, x, y) = (&self.steps[..whole], &self.x[..whole], &mut self.y[..whole]);
+        for (n, slot) in states.chunks_exact_mut(Number::<S, PARTS>::LEN).enumerate() {
+            let rate = Number::<S, PARTS>::load(simd, a, n * slot.len()).rate();
+            let (b, c) = (b.of::<PARTS>(n), c.of::<PARTS>(n));
+            let mut state = Number::load(simd, slot, 0);
+            for t in 0..self.len.min(STEPS) {
+                let at = t * LANES;
+                let added = b.at(simd, t).scaled(load(simd, x, at));
+                state = rate.decay(load(simd, steps, at)).times_onto(state, added);
+                let query = c.at(simd, t).conj().doubled_if_complex();
+                store(state.dot_onto(query, load(simd, y, at)), y, at);
+            }
+            state.store(slot, 0);
+        }
+    }
+
+    /// `y *= silu(z)`.
+    pub fn gate(&mut self) {
+        math::gate(&mut self.y[..self.len * LANES], &self.z);
+    }
+}
