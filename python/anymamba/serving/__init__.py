@@ -2,6 +2,7 @@
 
 from anymamba.serving._conv import causal_conv1d_fn as causal_conv1d_fn
 from anymamba.serving._conv import causal_conv1d_update as causal_conv1d_update
+from anymamba.serving._scan import selective_scan_fn as selective_scan_fn
 from anymamba.serving._ssd import (
     mamba_chunk_scan_combined_varlen as mamba_chunk_scan_combined_varlen,
 )
