@@ -7,8 +7,10 @@ from types import ModuleType
 
 from anymamba._transformers import open_cpu_path
 
-_FOLDER = Path(__file__).resolve().parent / "_dropin"
+DROPIN_FOLDER = Path(__file__).resolve().parent / "_dropin"
 NAMES = ("mamba_ssm", "causal_conv1d", "selective_scan_cuda", "causal_conv1d_cuda")
+# Consumers compare these with upstream's releases: they name the ones whose interface we have.
+UPSTREAM_VERSIONS = {"mamba_ssm": "2.3.2.post1", "causal_conv1d": "1.7.0"}
 
 
 def activate() -> None:
@@ -29,11 +31,11 @@ def activate() -> None:
                 f"anymamba.activate(): {name} is already imported from {origin}. Call activate() "
                 f"earlier, before anything imports {name} (transformers' model files do)."
             )
-    folder = os.fspath(_FOLDER)
+    folder = os.fspath(DROPIN_FOLDER)
     sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
     open_cpu_path()
 
 
 def _is_ours(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None)
-    return file is not None and Path(file).resolve().is_relative_to(_FOLDER)
+    return file is not None and Path(file).resolve().is_relative_to(DROPIN_FOLDER)

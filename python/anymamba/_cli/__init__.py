@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from anymamba import __version__
 
-_COMMANDS = ("demo", "doctor", "selftest", "bench", "kernels")
+_COMMANDS = ("demo", "doctor", "selftest", "bench", "kernels", "metadata")
 
 
 def _parser() -> argparse.ArgumentParser:

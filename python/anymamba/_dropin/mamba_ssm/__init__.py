@@ -1,9 +1,9 @@
 """anymamba under the import name of mamba-ssm."""
 
+from anymamba._activate import UPSTREAM_VERSIONS
 from anymamba._lazy import lazy_attributes
 
-# Consumers compare this with upstream's releases, so it names the one whose interface we have.
-__version__ = "2.3.2.post1"
+__version__ = UPSTREAM_VERSIONS[__name__]
 
 _EXPORTS = {
     "Mamba": "anymamba.modules",

@@ -1,0 +1,3 @@
+from anymamba.models import MambaConfig
+
+__all__ = ["MambaConfig"]

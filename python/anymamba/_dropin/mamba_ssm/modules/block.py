@@ -1,0 +1,3 @@
+from anymamba.modules import Block
+
+__all__ = ["Block"]

@@ -1,0 +1,3 @@
+from anymamba.modules import Mamba2
+
+__all__ = ["Mamba2"]

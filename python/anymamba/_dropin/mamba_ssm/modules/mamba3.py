@@ -1,0 +1,3 @@
+from anymamba._unsupported import Mamba3
+
+__all__ = ["Mamba3"]

@@ -1,0 +1,4 @@
+from anymamba.modules import Mamba
+from anymamba.modules.block import MixerBlock as Block
+
+__all__ = ["Block", "Mamba"]

@@ -1,0 +1,3 @@
+from anymamba.modules import MHA
+
+__all__ = ["MHA"]

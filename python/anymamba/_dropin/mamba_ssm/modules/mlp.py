@@ -1,0 +1,3 @@
+from anymamba.modules import GatedMLP
+
+__all__ = ["GatedMLP"]

@@ -1,0 +1,1 @@
+"""Not implemented: the name imports, and calling it says so."""
