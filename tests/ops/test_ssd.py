@@ -7,15 +7,8 @@ import torch
 
 from anymamba import mamba_chunk_scan_combined
 from tests.support.accuracy import assert_accurate
-from tests.support.ssd import (
-    OPTIONAL,
-    check_ssd,
-    results_and_gradients,
-    ssd_inputs,
-    ssd_recurrence,
-    with_gradients,
-)
-from tests.support.tensors import DTYPES, exact, far_apart, laid_out
+from tests.support.ssd import OPTIONAL, check_ssd, results_and_gradients, ssd_inputs, ssd_recurrence
+from tests.support.tensors import DTYPES, exact, far_apart, laid_out, with_gradients
 
 TOKEN_TENSORS = ("x", "dt", "B", "C", "z")
 

@@ -7,7 +7,8 @@ import torch
 
 from anymamba import mamba_chunk_scan_combined
 from tests.support.accuracy import assert_accurate
-from tests.support.ssd import check_ssd, packing, results_and_gradients, ssd_inputs
+from tests.support.ssd import check_ssd, results_and_gradients, ssd_inputs
+from tests.support.tensors import packing
 
 TOKEN_TENSORS = ("x", "dt", "B", "C", "z")
 STATES = {"return_final_states": True, "return_varlen_states": True}

@@ -10,7 +10,7 @@ import math
 
 import torch
 
-from tests.support.tensors import exact
+from tests.support.tensors import exact, with_gradients
 
 _BFLOAT16 = (math.sqrt(2e-3**2 - 1.7e-3**2), math.sqrt(3e-3**2 - 1.7e-3**2))
 _ALLOWANCE = {
@@ -57,3 +57,15 @@ def assert_matches_reference(function, reference, arguments, *, precision=None):
         for name, got, wanted in zip(names, ours, theirs, strict=True):
             assert_accurate(got, wanted, f"d{name}", gradient=True, precision=precision)
     return results
+
+
+def differentiate(function, arguments, seed=0):
+    """Every result, then every gradient, for arriving gradients that depend only on ``seed``."""
+    arguments = with_gradients(arguments)
+    results = _as_tuple(function(**arguments))
+    generator = torch.Generator().manual_seed(seed)
+    arriving = [torch.randn(r.shape, generator=generator).to(r) for r in results]
+    leaves = {n: v for n, v in arguments.items() if getattr(v, "requires_grad", False)}
+    gradients = torch.autograd.grad(results, list(leaves.values()), arriving)
+    named = {f"result {index}": result.detach() for index, result in enumerate(results)}
+    return named | {f"d{name}": grad for name, grad in zip(leaves, gradients, strict=True)}

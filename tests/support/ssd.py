@@ -1,5 +1,6 @@
 """The chunk scan's inputs, and its answer: the recurrence, one token at a time."""
 
+import functools
 import itertools
 import math
 
@@ -7,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from anymamba import mamba_chunk_scan_combined
-from tests.support.accuracy import assert_matches_reference
+from tests.support.accuracy import assert_matches_reference, differentiate
+from tests.support.tensors import with_gradients
 
 OPTIONAL = ("D", "z", "dt_bias", "initial_states")
 
@@ -100,26 +102,6 @@ def ssd_inputs(
     return kept | {"chunk_size": 64, "dt_softplus": True}
 
 
-def packing(device, lengths, shape=None, dtype=torch.int32):
-    """``seq_idx`` and ``cu_seqlens`` for these lengths. What remains of ``shape`` is padding."""
-    lengths = torch.tensor(lengths)
-    shape = shape or (1, int(lengths.sum()))
-    ids = torch.repeat_interleave(lengths)
-    ids = F.pad(ids, (0, math.prod(shape) - len(ids)), value=-1)
-    offsets = F.pad(lengths.cumsum(0), (1, 0))
-    return {"seq_idx": ids.view(shape).to(device, dtype), "cu_seqlens": offsets.to(device, dtype)}
-
-
-def with_gradients(arguments, on=True):
-    """The same views as leaves, which require gradients if ``on``."""
-    return {
-        name: value.detach().requires_grad_(on)
-        if torch.is_tensor(value) and value.is_floating_point()
-        else value
-        for name, value in arguments.items()
-    }
-
-
 def check_ssd(arguments, *, backward=True, **more):
     """Compare every result, and every gradient if ``backward``, with the recurrence."""
     arguments = with_gradients(arguments | more, backward)
@@ -128,14 +110,4 @@ def check_ssd(arguments, *, backward=True, **more):
     )
 
 
-def results_and_gradients(arguments, seed=0):
-    """Every result, then every gradient, for arriving gradients that depend only on ``seed``."""
-    arguments = with_gradients(arguments)
-    results = mamba_chunk_scan_combined(**arguments)
-    results = results if isinstance(results, tuple) else (results,)
-    generator = torch.Generator().manual_seed(seed)
-    arriving = [torch.randn(r.shape, generator=generator).to(r) for r in results]
-    leaves = {n: v for n, v in arguments.items() if getattr(v, "requires_grad", False)}
-    gradients = torch.autograd.grad(results, list(leaves.values()), arriving)
-    named = {f"result {index}": result.detach() for index, result in enumerate(results)}
-    return named | {f"d{name}": grad for name, grad in zip(leaves, gradients, strict=True)}
+results_and_gradients = functools.partial(differentiate, mamba_chunk_scan_combined)

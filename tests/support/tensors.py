@@ -1,8 +1,10 @@
 """Inputs in the layouts and dtypes that callers really pass."""
 
 import contextlib
+import math
 
 import torch
+import torch.nn.functional as F
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -51,3 +53,23 @@ def exact(tensor):
         return copy.clone()
     wide = copy.to(torch.complex128 if copy.is_complex() else torch.float64, copy=True)
     return wide.requires_grad_(tensor.requires_grad)
+
+
+def packing(device, lengths, shape=None, dtype=torch.int32):
+    """``seq_idx`` and ``cu_seqlens`` for these lengths. What remains of ``shape`` is padding."""
+    lengths = torch.tensor(lengths)
+    shape = shape or (1, int(lengths.sum()))
+    ids = torch.repeat_interleave(lengths)
+    ids = F.pad(ids, (0, math.prod(shape) - len(ids)), value=-1)
+    offsets = F.pad(lengths.cumsum(0), (1, 0))
+    return {"seq_idx": ids.view(shape).to(device, dtype), "cu_seqlens": offsets.to(device, dtype)}
+
+
+def with_gradients(arguments, on=True):
+    """The same views as leaves, which require gradients if ``on``."""
+    return {
+        name: value.detach().requires_grad_(on)
+        if torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
+        else value
+        for name, value in arguments.items()
+    }
