@@ -94,7 +94,7 @@ def cast(array: Array, dtype: Any) -> Array:
 def expect_shape(
     caller: str, name: str, array: Array, like: Array, shape: Sequence[int] | None
 ) -> Array:
-    """Check a float argument that Python computes with: it is on ``like``'s device, in ``shape``."""
+    """Check the dtype, shape and device (``like``'s) of an argument that Python computes with."""
     if not hasattr(array, "shape"):
         raise _not_an_array(caller, name, array)
     if str(array.dtype).rpartition(".")[2] not in ("float32", "float16", "bfloat16"):
@@ -109,10 +109,20 @@ def expect_shape(
 
 
 def as_rows(caller: str, like: Array, **arrays: Array | None) -> list[Any]:
-    """Each of ``arrays``, which must have ``like``'s shape, as a matrix that keeps the last axis."""
+    """Each of ``arrays``, which must have ``like``'s shape, as a matrix of its last axis."""
     shape = like.shape
     rows = math.prod(shape[:-1])
     return [
         None if a is None else expect_shape(caller, name, a, like, shape).reshape(rows, shape[-1])
         for name, a in arrays.items()
     ]
+
+
+def product_dtype(tensor: "torch.Tensor", default: "torch.dtype") -> "torch.dtype":
+    """The dtype of a matrix product on ``tensor``'s device: autocast's, or else ``default``."""
+    import torch
+
+    device = tensor.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return default

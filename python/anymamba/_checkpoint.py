@@ -83,7 +83,7 @@ def _find(source: Source, name: str) -> Path | None:
         if isinstance(error, missing) and name != CONFIG:
             return None
         raise OSError(
-            f"there is no folder {source}, and the Hugging Face Hub did not give its {name}: {error}"
+            f"there is no folder {source}, and the Hugging Face Hub gave no {name}: {error}"
         ) from error
 
 

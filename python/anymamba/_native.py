@@ -1,5 +1,7 @@
 """The one door from Python to the Rust operators."""
 
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,3 +25,14 @@ def launch(operator: str, caller: str, *arguments: Any) -> None:
         import anymamba._torch as torch_side
 
         torch_side.launch(operator, caller, arguments)
+
+
+def renaming(
+    names: Mapping[str, str], function: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> Any:
+    """Call ``function``. Its errors name arguments as the user does, who calls them ``names``."""
+    try:
+        return function(*arguments, **keywords)
+    except (TypeError, ValueError) as error:
+        error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
+        raise

@@ -5,7 +5,8 @@ import torch
 
 from anymamba.models import InferenceParams
 from tests.models.layers import CACHED, DIM, build
-from tests.support.layers import assert_near, exact_copy, feed_in_pieces, reference
+from tests.support.accuracy import assert_near
+from tests.support.layers import exact_copy, feed_in_pieces, reference
 
 large = pytest.mark.large
 KINDS = ["mamba", "mamba2", "attention-options"]

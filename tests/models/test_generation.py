@@ -5,7 +5,8 @@ import torch
 
 from anymamba.models import MambaConfig, MambaLMHeadModel
 from anymamba.models.sampling import penalise_repeats, sample
-from tests.support.layers import assert_near, exact_copy, randomised, reference_stack
+from tests.support.accuracy import assert_near
+from tests.support.layers import exact_copy, randomised, reference_stack
 
 pytestmark = pytest.mark.large
 

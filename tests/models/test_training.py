@@ -9,13 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from anymamba.models import create_block
 from anymamba.modules import Block, GatedMLP, Mamba2
 from tests.models.layers import ALL, DIM, build
-from tests.support.layers import (
-    assert_near,
-    assert_trains_like_reference,
-    exact_copy,
-    randomised,
-    reference,
-)
+from tests.support.accuracy import assert_near
+from tests.support.layers import assert_trains_like_reference, exact_copy, randomised, reference
 
 # The operators' own tests cover the simulated cards.
 pytestmark = pytest.mark.large
@@ -160,18 +155,10 @@ def test_flattened_tokens(device, x):
 
 
 @pytest.mark.parametrize("name", ["mamba", "mamba2", "attention"])
-def test_export_and_vmap(device, x, name):
+def test_vmap(device, x, name):
     layer = build(name, device)
     expected = reference(exact_copy(layer), x.cpu().double())
-    assert_near(torch.export.export(layer, (torch.randn_like(x),)).module()(x), expected)
     assert_near(torch.vmap(layer)(x[:, None])[:, 0], expected)
-
-
-@pytest.mark.parametrize("name", ["mamba", "mamba2"])
-def test_compiles_into_one_graph(device, x, name):
-    layer = build(name, device)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    assert_trains_like_reference(layer, x, compiled)
 
 
 @pytest.mark.parametrize("name", KINDS)

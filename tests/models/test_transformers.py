@@ -11,7 +11,7 @@ from packaging.version import Version
 
 import anymamba
 from tests.models.families import FAMILIES, build, entered, generate, gradients
-from tests.support.layers import assert_near
+from tests.support.accuracy import assert_near
 
 pytestmark = pytest.mark.large
 

@@ -8,7 +8,8 @@ from torch import nn
 
 from mamba_ssm.models.mixer_seq_simple import create_block
 from mamba_ssm.ops.triton.layer_norm import layer_norm_fn
-from tests.support.layers import assert_near, exact_copy, randomised, reference_stack
+from tests.support.accuracy import assert_near
+from tests.support.layers import exact_copy, randomised, reference_stack
 
 DIM, PROMPT, STEPS = 32, 6, 3
 ATTENTION = {"causal": True, "num_heads": 4, "num_heads_kv": 1, "rotary_emb_dim": 8}

@@ -6,6 +6,7 @@ measures the rounding of its own expected values and allows the arithmetic the r
 quadrature. float16 has three more bits, and an eighth of the allowance.
 """
 
+import functools
 import math
 
 import torch
@@ -36,6 +37,14 @@ def assert_accurate(actual, expected, name="output", *, gradient=False, precisio
     assert error <= limit, f"{name}: error {error / scale:.3g}, limit {limit / scale:.3g}"
 
 
+def assert_near(actual, expected, name="output", limit=1e-5):
+    """Relative L2 error, for chains of operators, which round more than once."""
+    assert actual.shape == expected.shape, f"{name}: shape {actual.shape}, not {expected.shape}"
+    actual, expected = (x.detach().to("cpu", torch.float64) for x in (actual, expected))
+    error, size = float((actual - expected).norm()), float(expected.norm())
+    assert error <= limit * size, f"{name}: error {error:.3g} of {size:.3g}, limit {limit:.3g}"
+
+
 def _as_tuple(result):
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
@@ -43,10 +52,24 @@ def _as_tuple(result):
 def assert_matches_reference(function, reference, arguments, *, precision=None):
     """Call both with these keyword ``arguments``, the reference in float64, and compare every
     result and the gradient of every argument that requires one. Returns our results."""
+    compare = functools.partial(assert_accurate, precision=precision)
+    return _compare_with_reference(function, reference, arguments, compare)
+
+
+def assert_chain_matches_reference(function, reference, arguments, dtype):
+    """The same for a chain of operators, which rounds to the 16-bit ``dtype`` after each stage."""
+
+    def compare(actual, expected, name, gradient=False):
+        assert_near(actual, expected, name, torch.finfo(dtype).eps * (4 if gradient else 2))
+
+    return _compare_with_reference(function, reference, arguments, compare)
+
+
+def _compare_with_reference(function, reference, arguments, compare):
     wide = {name: exact(value) for name, value in arguments.items()}
     results, expected = _as_tuple(function(**arguments)), _as_tuple(reference(**wide))
     for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        assert_accurate(result, wanted, f"result {index}", precision=precision)
+        compare(result, wanted, f"result {index}")
 
     names = [name for name, value in arguments.items() if getattr(value, "requires_grad", False)]
     if names:
@@ -55,7 +78,7 @@ def assert_matches_reference(function, reference, arguments, *, precision=None):
         loss = sum((e * exact(s).conj()).real.sum() for e, s in zip(expected, seeds, strict=True))
         theirs = torch.autograd.grad(loss, [wide[name] for name in names], materialize_grads=True)
         for name, got, wanted in zip(names, ours, theirs, strict=True):
-            assert_accurate(got, wanted, f"d{name}", gradient=True, precision=precision)
+            compare(got, wanted, f"d{name}", gradient=True)
     return results
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from anymamba.modules import MHA, Block, GatedMLP, Mamba, Mamba2, Mamba2Simple
+from tests.support.accuracy import assert_near
 from tests.support.attention import turned
 
 
@@ -120,19 +121,11 @@ def reference_stack(blocks, last_norm, x):
     return normed(last_norm, x)
 
 
-def assert_near(actual, expected, name="output", limit=1e-5):
-    """Relative L2 error, for chains of operators, which round more than once."""
-    assert actual.shape == expected.shape, f"{name}: shape {actual.shape}, not {expected.shape}"
-    actual, expected = (x.detach().to("cpu", torch.float64) for x in (actual, expected))
-    error, size = float((actual - expected).norm()), float(expected.norm())
-    assert error <= limit * size, f"{name}: error {error:.3g} of {size:.3g}, limit {limit:.3g}"
-
-
 def assert_trains_like_reference(layer, x, call=None, limits=(1e-5, 1e-4)):
     """Compares the output of ``call(x)``, by default the layer's, and every gradient."""
     wide, x = exact_copy(layer), x.detach().requires_grad_()
     wide_x = x.detach().to("cpu", torch.float64).requires_grad_()
-    out, expected = (call or layer)(x), reference(wide, wide_x)
+    out, expected = (layer if call is None else call)(x), reference(wide, wide_x)
     assert_near(out, expected, limit=limits[0])
     seed = torch.randn(out.shape).to(out)
     out.backward(seed)

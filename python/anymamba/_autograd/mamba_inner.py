@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymamba._arrays import wants_gradient
+from anymamba._arrays import product_dtype, wants_gradient
 from anymamba._autograd.guards import Function, first_order
+from anymamba._native import renaming
 from anymamba._ops.conv import conv_backward, conv_forward
 from anymamba._ops.mamba_inner_steps import InnerArguments
 from anymamba._ops.scan import ScanInputs, empty_checkpoints, scan_backward, scan_forward
+
+_CONV_NAMES = {"x": "xz", "weight": "conv1d_weight", "bias": "conv1d_bias"}
 
 
 def _matrix(tokens: Tensor) -> Tensor:
@@ -48,7 +51,8 @@ def _scan_inputs(
     projection, expansion = arguments.x_proj_weight, arguments.delta_proj_weight
     u = _empty(x, x.shape[1], x.stride(1) == 1, projection.dtype)
     weight = arguments.conv1d_weight.flatten(1)
-    conv_forward(caller, x.to(u.dtype), weight, arguments.conv1d_bias, True, out=u)
+    convolution = (caller, x.to(u.dtype), weight, arguments.conv1d_bias, True)
+    renaming(_CONV_NAMES, conv_forward, *convolution, out=u)
     if features is None:
         features = _product(projection, _matrix(u), u)
     rank, dstate = expansion.shape[1], arguments.A.shape[1]
@@ -69,7 +73,7 @@ def _forward(
     weight, bias = arguments.out_proj_weight, arguments.out_proj_bias
     out = torch.nn.functional.linear(_matrix(y).mT, weight, bias)
     # Not a view: autograd forbids changing one that a custom function returned.
-    return torch.ops.aten._unsafe_view(out, (batch, seqlen, len(weight))), features, checkpoints
+    return torch.ops.aten._unsafe_view(out, (batch, seqlen, weight.shape[0])), features, checkpoints
 
 
 class _Inner(Function):
@@ -121,9 +125,7 @@ class _Inner(Function):
 
 def run(caller: str, arguments: InnerArguments) -> Tensor:
     """The block, with projected ``B`` and ``C`` and a real ``A``."""
-    device, dtype = arguments.xz.device.type, arguments.xz.dtype
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
+    dtype = product_dtype(arguments.xz, arguments.xz.dtype)
     projections = [None if value is None else value.to(dtype) for value in arguments[3:7]]
     arguments = InnerArguments._make((*arguments[:3], *projections, *arguments[7:]))
     if wants_gradient(*arguments[:-1]):

@@ -100,7 +100,7 @@ class SplitConvScan(Function):
                 features = zxbcdt.new_empty(shape)
                 fill_mlp_part(mixer, zxbcdt, features)
                 normed = mixer.scanned_part(features)
-            dscanned, _, dnorm_weight, _ = gated_norm_backward(
+            dscanned, dnorm_weight, _, _ = gated_norm_backward(
                 NAME, dscanned, kept, norm_weight, None, z, *mixer.norm_options(), dz=dz, out=normed
             )
             del normed

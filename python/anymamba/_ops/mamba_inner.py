@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from anymamba._arrays import shape_of
+from anymamba._arrays import expect_shape, shape_of
 from anymamba._ops.conv import causal_conv1d_fn
 from anymamba._ops.scan import selective_scan_fn
 
@@ -44,8 +44,10 @@ def _check(arguments: "InnerArguments", projected: int) -> None:
     needed = rank + projected * dstate * (1 + arguments.A.is_complex())
     expect("x_proj_weight", axes, columns == dim and features >= needed)
     axes = "(d_out, dim)"
-    _, columns = shape_of(_CALLER, "out_proj_weight", arguments.out_proj_weight, axes, 2)
+    rows, columns = shape_of(_CALLER, "out_proj_weight", arguments.out_proj_weight, axes, 2)
     expect("out_proj_weight", axes, columns == dim)
+    if arguments.out_proj_bias is not None:
+        expect_shape(_CALLER, "out_proj_bias", arguments.out_proj_bias, arguments.xz, (rows,))
 
 
 def mamba_inner_fn(

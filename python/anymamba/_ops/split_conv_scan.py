@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anymamba._arrays import Array, empty, shape_of, wants_gradient
-from anymamba._native import launch
+from anymamba._arrays import Array, empty, product_dtype, shape_of, wants_gradient
+from anymamba._native import launch, renaming
 from anymamba._ops.conv import conv_forward
 from anymamba._ops.gated_norm import gated_norm_forward
 from anymamba._ops.ssd import Options, checked_limits, features_adjacent
 
 NAME = "mamba_split_conv1d_scan_combined"
+_CONV_NAMES = {"x": "zxbcdt", "weight": "conv1d_weight", "bias": "conv1d_bias"}
+_NORM_NAMES = {"weight": "rmsnorm_weight", "eps": "rmsnorm_eps"}
 
 
 class Mixer(NamedTuple):
@@ -60,7 +62,8 @@ def convolve(mixer: Mixer, xBC: Array, weight: Array, bias: Any, seq_idx: Any) -
     """The conv's output as ``(batch, seqlen, channels)``, whatever the layout of its input."""
     batch, channels, seqlen = xBC.shape
     out = empty(xBC, (batch, seqlen, channels))
-    conv_forward(NAME, xBC, weight, bias, mixer.silu, seq_idx=seq_idx, out=out.swapaxes(1, 2))
+    inputs = (NAME, xBC, weight, bias, mixer.silu)
+    renaming(_CONV_NAMES, conv_forward, *inputs, seq_idx=seq_idx, out=out.swapaxes(1, 2))
     return out
 
 
@@ -90,7 +93,9 @@ def project(features: Array, weight: Any, bias: Any) -> Array:
         return out if bias is None else out + bias.astype(out.dtype)
     import torch
 
-    return torch.nn.functional.linear(features.to(weight.dtype), weight, bias)
+    out = torch.nn.functional.linear(features.to(weight.dtype).flatten(0, 1), weight, bias)
+    # Not a view: autograd forbids changing one that a custom function returned.
+    return torch.ops.aten._unsafe_view(out, (*features.shape[:2], weight.shape[0]))
 
 
 def mixer_forward(mixer: Mixer, inputs: tuple[Any, ...], final: bool) -> tuple[Array, Any, Any]:
@@ -104,22 +109,7 @@ def mixer_forward(mixer: Mixer, inputs: tuple[Any, ...], final: bool) -> tuple[A
     final_states = empty(zxbcdt, state, "float32") if final else None
 
     def scan(gate: Array | None, out: Array) -> None:
-        tensors = (
-            x,
-            dt,
-            A,
-            B,
-            C,
-            D,
-            gate,
-            dt_bias,
-            initial_states,
-            seq_idx,
-            None,
-            None,
-            None,
-            None,
-        )
+        tensors = (x, dt, A, B, C, D, gate, dt_bias, initial_states, seq_idx, *[None] * 4)
         outputs = (mixer.heads(out), final_states, None)
         launch("ssd_forward", NAME, *tensors, *outputs, *mixer.scan_options)
 
@@ -133,7 +123,8 @@ def mixer_forward(mixer: Mixer, inputs: tuple[Any, ...], final: bool) -> tuple[A
         x = B = C = None  # The features can have the conv output's memory.
         features = empty(zxbcdt, (batch, seqlen, mixer.mlp_dim + inner))
         out = mixer.scanned_part(features)
-        gated_norm_forward(NAME, scanned, norm_weight, None, z, *mixer.norm_options(), out=out)
+        norm = (NAME, scanned, norm_weight, None, z, *mixer.norm_options())
+        renaming(_NORM_NAMES, gated_norm_forward, *norm, out=out)
     fill_mlp_part(mixer, zxbcdt, features)
     return features, scanned, final_states
 
@@ -174,10 +165,7 @@ def _projection(zxbcdt: Array, features: int, weight: Array, bias: Any) -> tuple
         raise ValueError(f"{NAME}: outproj_bias must have shape ({rows}), got {tuple(bias.shape)}")
     if isinstance(zxbcdt, np.ndarray):
         return weight, bias
-    import torch
-
-    if torch.is_autocast_enabled(zxbcdt.device.type):
-        weight = weight.to(torch.get_autocast_dtype(zxbcdt.device.type))
+    weight = weight.to(product_dtype(zxbcdt, weight.dtype))
     return weight, None if bias is None else bias.to(weight.dtype)
 
 

@@ -2,13 +2,12 @@
 
 import math
 import operator
-import re
 from typing import Any
 
 from numpy import ndarray
 
 from anymamba._arrays import Array, empty, shape_of, wants_gradient
-from anymamba._native import launch
+from anymamba._native import launch, renaming
 
 NAME = "mamba_chunk_scan_combined"
 _NAMES = {"start_states": "varlen_initial_states"}
@@ -72,15 +71,6 @@ def sequence_count(caller: str, name: str, offsets: Array) -> int:
     return max(shape_of(caller, name, offsets, "(count + 1)", 1)[0] - 1, 0)
 
 
-def launch_forward(caller: str, names: dict[str, str], *arguments: Any) -> None:
-    """Launch the operator. ``names`` has what ``caller`` calls the arguments that it renames."""
-    try:
-        launch("ssd_forward", caller, *arguments)
-    except (TypeError, ValueError) as error:
-        error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
-        raise
-
-
 def ssd_forward(
     inputs: tuple[Any, ...], options: Options, final: bool, varlen_dtype: Any
 ) -> tuple[Array, Array | None, Array | None]:
@@ -98,7 +88,8 @@ def ssd_forward(
     if varlen_dtype is not None:
         count = sequence_count(NAME, "cu_seqlens", cu_seqlens)
         varlen_states = empty(x, (count, *state), varlen_dtype)
-    launch_forward(NAME, _NAMES, *inputs, None, None, out, final_states, varlen_states, *options)
+    outputs = (out, final_states, varlen_states)
+    renaming(_NAMES, launch, "ssd_forward", NAME, *inputs, None, None, *outputs, *options)
     return out, final_states, varlen_states
 
 

@@ -97,9 +97,10 @@ def decode(
         streamer.end()
     if enable_timing:
         print(f"Prompt and decoding took {(_clock(input_ids.device) - start) * 1000:.0f} ms")
-    return GenerationOutput(
-        sequences[:, :length].contiguous(), tuple(scores) if output_scores else None
-    )
+    # A copy made outside inference mode is an ordinary tensor, which may be trained on.
+    with torch.inference_mode(False):
+        sequences = sequences[:, :length].clone(memory_format=torch.contiguous_format)
+    return GenerationOutput(sequences, tuple(scores) if output_scores else None)
 
 
 def _clock(device: torch.device) -> float:

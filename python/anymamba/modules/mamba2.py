@@ -15,6 +15,9 @@ from anymamba.modules._cache import CacheParams, cache_rows, check_input, resume
 from anymamba.modules._init import undecayed
 from anymamba.modules._mamba2_mixer import Mamba2Mixer
 
+# The constructor's locals that are no part of a saved configuration.
+_UNSAVED = ("self", "__class__", "device", "dtype")
+
 
 class Mamba2(Mamba2Mixer):
     """A state-space layer with one decay a head, from ``(batch, seqlen, d_model)`` to the same.
@@ -51,8 +54,7 @@ class Mamba2(Mamba2Mixer):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        unsaved = ("self", "__class__", "device", "dtype")
-        arguments = {name: value for name, value in locals().items() if name not in unsaved}
+        arguments = {name: value for name, value in locals().items() if name not in _UNSAVED}
         super().__init__()
         if process_group is not None:
             tensor_parallel()

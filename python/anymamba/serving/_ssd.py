@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from anymamba._arrays import Array, empty, shape_of
-from anymamba._ops.ssd import checked_limits, launch_forward, matrix_operands, sequence_count
+from anymamba._native import launch, renaming
+from anymamba._ops.ssd import checked_limits, matrix_operands, sequence_count
 
 NAME = "mamba_chunk_scan_combined_varlen"
 _NAMES = {
@@ -86,7 +87,8 @@ def mamba_chunk_scan_combined_varlen(
     tokens = (x[None], dt[None], A, B[None], C[None], D, None if z is None else z[None], dt_bias)
     packing = (None, None, cu_seqlens, initial_states, cuts, final_state_indices)
     options = (bool(dt_softplus), low, high, True)
-    launch_forward(NAME, _NAMES, *tokens, *packing, result[None], None, states, *options)
+    outputs = (result[None], None, states)
+    renaming(_NAMES, launch, "ssd_forward", NAME, *tokens, *packing, *outputs, *options)
     if result is not out:
         out[...] = result
     return states if final_states_out is None else None
