@@ -10,7 +10,7 @@ namespace am {
 // What an instance knows of a tensor's elements when it is compiled. It sizes the registers.
 enum class Bits { k16, k32, kAny };
 
-// COUNT neighbouring elements: 1, or 4 or 8 from a multiple of their size, or of 16 bytes.
+// COUNT neighbouring elements: 1, or 2, 4 or 8 from a multiple of their size, or of 16 bytes.
 template <int COUNT, Bits BITS = Bits::kAny>
 class Piece {
  public:
@@ -22,6 +22,19 @@ class Piece {
       words[0] = view.template as<u16>()[offset];
     } else {
       fetch_words<COUNT / 2>(reinterpret_cast<const u32*>(view.template as<u16>() + offset));
+    }
+  }
+
+  // The slow way: elements `stride` apart, of which only those in [from, until) exist.
+  template <int N>
+  AM_DEVICE void gather(const View<N>& view, i64 offset, i64 stride, i32 from, i32 until) {
+    AM_UNROLL for (int i = 0; i < COUNT; ++i, offset += stride) {
+      if (i < from || i >= until) continue;
+      if (is_wide(view.dtype)) {
+        if constexpr (BITS != Bits::k16) words[i] = view.template as<u32>()[offset];
+      } else {
+        words[i / 2] |= u32(view.template as<u16>()[offset]) << (i % 2 * 16);
+      }
     }
   }
 
@@ -52,11 +65,31 @@ class Piece {
     if constexpr (COUNT == 1) {
       store(view, offset, from[0]);
     } else if (is_wide(view.dtype)) {
-      store_run<COUNT>(view.template as<float>() + offset, from);
+      if constexpr (COUNT == 2) {
+        store_packed(view.template as<float>() + offset, Packed<float, 2>{{from[0], from[1]}});
+      } else {
+        store_run<COUNT>(view.template as<float>() + offset, from);
+      }
     } else {
       Packed<u32, COUNT / 2> packed;
       pack_halves<COUNT>(view.dtype, packed.value, from);
       store_packed(reinterpret_cast<u32*>(view.template as<u16>() + offset), packed);
+    }
+  }
+
+  // The counterpart of `gather`.
+  template <int N>
+  static AM_DEVICE void scatter(const View<N>& view, i64 offset, i64 stride, i32 from, i32 until,
+                                const float* values) {
+    u32 halves[COUNT / 2];
+    pack_halves<COUNT>(view.dtype, halves, values);
+    AM_UNROLL for (int i = 0; i < COUNT; ++i, offset += stride) {
+      if (i < from || i >= until) continue;
+      if (is_wide(view.dtype)) {
+        view.template as<float>()[offset] = values[i];
+      } else {
+        view.template as<u16>()[offset] = u16(halves[i / 2] >> (i % 2 * 16));
+      }
     }
   }
 
@@ -65,11 +98,11 @@ class Piece {
     am::prefetch(view.data + offset * (is_wide(view.dtype) ? 4 : 2));
   }
 
- private:
   static AM_DEVICE bool is_wide(i32 dtype) {
     return BITS == Bits::kAny ? dtype == kF32 : BITS == Bits::k32;
   }
 
+ private:
   template <int WORDS>
   AM_DEVICE void fetch_words(const u32* address) {
     constexpr int kAtOnce = min(WORDS, 4);

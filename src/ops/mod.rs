@@ -36,6 +36,7 @@ pub static OPERATORS: &[Entry] = &[
 /// Every translation unit of device code.
 #[rustfmt::skip]
 pub static UNITS: &[&Unit] = &[
+    &conv::UNIT,
     &decode_attention::gpu::UNIT,
     &skinny_linear::gpu::UNIT,
     &norm::UNIT,

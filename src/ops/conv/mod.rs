@@ -14,6 +14,7 @@ mod gpu;
 mod inputs;
 mod update;
 
+pub use gpu::UNIT;
 use inputs::{Filter, Slots, Stream, Tokens, expect_like};
 pub use update::{ConvServeDecode, ConvUpdate};
 
@@ -139,8 +140,8 @@ impl Problem for Forward {
         cpu::forward(self, threads)
     }
 
-    fn plan(&self, device: &Device, _: &mut dyn Scratch) -> Result<Vec<Launch>> {
-        gpu::forward(self, device)
+    fn plan(&self, device: &Device, scratch: &mut dyn Scratch) -> Result<Vec<Launch>> {
+        gpu::forward(self, device, scratch)
     }
 }
 

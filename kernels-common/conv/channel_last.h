@@ -1,0 +1,183 @@
+// The bulk, where channels are neighbours in memory.
+//
+// A lane owns CHANNELS channels, and a wave a segment of `span` tokens of one row, which it walks
+// with the last inputs in registers, TOKENS loads at a time. The waves of a block own neighbouring
+// segments of the same channels.
+#pragma once
+
+#include "conv/filter.h"
+#include "conv/marks.h"
+
+namespace am::conv {
+
+template <int CHANNELS>
+struct Segment {
+  u32 part;  // The block's number among those of its channels.
+  i32 channel, row, start, end;
+  bool exists;
+
+  AM_DEVICE Segment(const ConvBulkParams& p, u32 block) {
+    const Division at = divide(block, p.tiles);
+    part = at.quotient;
+    channel = (at.remainder * kWave + thread_index() % kWave) * CHANNELS;
+    const u32 segment = part * (p.threads / kWave) + uniform(thread_index() / kWave);
+    const Division within = divide(segment, p.per_row);
+    row = within.quotient;
+    start = within.remainder * p.span;
+    end = min(start + i32(p.span), p.seqlen);
+    exists = segment < p.items && channel < p.dim;
+  }
+
+  AM_DEVICE i64 offset(const View<3>& view, i32 t) const {
+    return row * view.stride[0] + along(view) + t * view.stride[2];
+  }
+
+  // Asks for those of COUNT tokens from `t` on that lie in [0, until).
+  template <int COUNT, Bits BITS>
+  AM_DEVICE void fetch(Piece<CHANNELS, BITS> (&pieces)[COUNT], const View<3>& view, i32 t, i32 until) const {
+    i64 at = offset(view, t);
+    AM_UNROLL for (int i = 0; i < COUNT; ++i, at += view.stride[2]) {
+      if (u32(t + i) < u32(until)) pieces[i].fetch(view, at);
+    }
+  }
+
+ private:
+  AM_DEVICE i64 along(const View<3>& view) const { return CHANNELS == 1 ? channel * view.stride[1] : channel; }
+};
+
+namespace channel_last {
+
+// Values of the latest tokens, by age.
+template <int CHANNELS, int WIDTH>
+struct Window {
+  float value[WIDTH][CHANNELS] = {};
+
+  AM_DEVICE void grow_older() {
+    AM_UNROLL for (int age = WIDTH - 1; age > 0; --age) {
+      AM_UNROLL for (int c = 0; c < CHANNELS; ++c) value[age][c] = value[age - 1][c];
+    }
+  }
+
+  template <Bits BITS>
+  AM_DEVICE void push(const Piece<CHANNELS, BITS>& piece, const View<3>& view) {
+    grow_older();
+    piece.widen(view, value[0]);
+  }
+
+  // The sums before the activation.
+  AM_DEVICE void convolve(const Taps<CHANNELS, WIDTH>& taps, i32 mark, float* sums) const {
+    AM_UNROLL for (int c = 0; c < CHANNELS; ++c) sums[c] = fma(taps.weight[0][c], value[0][c], taps.bias[c]);
+    AM_UNROLL for (int age = 1; age < WIDTH; ++age) {
+      if (age >= mark) continue;
+      AM_UNROLL for (int c = 0; c < CHANNELS; ++c) sums[c] = fma(taps.weight[age][c], value[age][c], sums[c]);
+    }
+  }
+};
+
+template <int CHANNELS, Bits BITS, int WIDTH, int TOKENS>
+AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
+  const Segment<CHANNELS> segment(p, block);
+  if (!segment.exists) return;
+  Piece<CHANNELS, BITS> before[WIDTH - 1], x[TOKENS];
+  segment.fetch(before, p.x, segment.start - (WIDTH - 1), segment.end);
+  segment.fetch(x, p.x, segment.start, segment.end);
+  const Taps<CHANNELS, WIDTH> taps(p.filter, segment.channel);
+  const RowMarks row_marks(p, segment.row);
+  Window<CHANNELS, WIDTH> window;
+  AM_UNROLL for (int i = 0; i < WIDTH - 1; ++i) window.push(before[i], p.x);
+
+  i64 at = segment.offset(p.out, segment.start);
+  AM_NO_UNROLL for (i32 t = segment.start; t < segment.end; t += TOKENS) {
+    const auto marks = row_marks.several<TOKENS>(t);
+    AM_UNROLL for (int i = 0; i < TOKENS; ++i, at += p.out.stride[2]) {
+      float out[CHANNELS];
+      window.push(x[i], p.x);
+      window.convolve(taps, marks[i], out);
+      activate_all<CHANNELS>(p.filter, out);
+      if (marks[i] == 0) {
+        AM_UNROLL for (int c = 0; c < CHANNELS; ++c) out[c] = 0.0f;
+      }
+      if (t + i < segment.end) Piece<CHANNELS, BITS>::write(p.out, at, out);
+    }
+    if (t + TOKENS < segment.end) segment.fetch(x, p.x, t + TOKENS, segment.end);
+  }
+}
+
+// Writes a segment's dx, and adds to `sums`: the weights' gradients by age, then the bias's.
+// An input's gradient is complete WIDTH - 1 tokens later, so the walk goes that far beyond the end.
+template <int CHANNELS, Bits BITS, int WIDTH, int TOKENS>
+AM_DEVICE void differentiate(const ConvBulkParams& p, const Segment<CHANNELS>& segment,
+                             float (&sums)[WIDTH + 1][CHANNELS]) {
+  constexpr int kLag = WIDTH - 1;
+  const i32 stop = segment.end + kLag, readable = min(stop, p.seqlen);
+  Piece<CHANNELS, BITS> before[kLag], x[TOKENS], dout[TOKENS];
+  segment.fetch(before, p.x, segment.start - kLag, readable);
+  segment.fetch(x, p.x, segment.start, readable);
+  segment.fetch(dout, p.dout, segment.start, readable);
+  const Taps<CHANNELS, WIDTH> taps(p.filter, segment.channel);
+  const RowMarks row_marks(p, segment.row);
+  Window<CHANNELS, WIDTH> window, dx;
+  AM_UNROLL for (int i = 0; i < kLag; ++i) window.push(before[i], p.x);
+
+  i64 at = segment.offset(p.out, segment.start - kLag);
+  AM_NO_UNROLL for (i32 t = segment.start; t < stop; t += TOKENS) {
+    const auto marks = row_marks.several<TOKENS>(t);
+    AM_UNROLL for (int i = 0; i < TOKENS; ++i, at += p.out.stride[2]) {
+      float gradient[CHANNELS];
+      window.push(x[i], p.x);
+      dout[i].widen(p.x, gradient);
+      if (p.filter.silu) {
+        float before_silu[CHANNELS];
+        window.convolve(taps, marks[i], before_silu);
+        AM_UNROLL for (int c = 0; c < CHANNELS; ++c) gradient[c] *= silu_slope_at(before_silu[c]);
+      }
+      dx.grow_older();
+      AM_UNROLL for (int c = 0; c < CHANNELS; ++c) dx.value[0][c] = 0.0f;
+      const i32 own_taps = t + i < segment.end ? marks[i] : 0;
+      AM_UNROLL for (int age = 0; age < WIDTH; ++age) {
+        AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
+          if (age < marks[i]) dx.value[age][c] = fma(taps.weight[age][c], gradient[c], dx.value[age][c]);
+          if (age < own_taps) sums[age][c] = fma(gradient[c], window.value[age][c], sums[age][c]);
+          if (age == 0 && own_taps > 0) sums[WIDTH][c] += gradient[c];
+        }
+      }
+      if (t + i - kLag >= segment.start && t + i < stop) Piece<CHANNELS, BITS>::write(p.out, at, dx.value[kLag]);
+    }
+    if (t + TOKENS < stop) {
+      segment.fetch(x, p.x, t + TOKENS, readable);
+      segment.fetch(dout, p.dout, t + TOKENS, readable);
+    }
+  }
+}
+
+template <int CHANNELS, Bits BITS, int WIDTH, int TOKENS>
+AM_DEVICE void backward(const ConvBulkParams& p, u32 block) {
+  const Segment<CHANNELS> segment(p, block);
+  float sums[WIDTH + 1][CHANNELS] = {};
+  if (segment.exists) differentiate<CHANNELS, BITS, WIDTH, TOKENS>(p, segment, sums);
+
+  // Shared memory holds (waves, channels, WIDTH + 1).
+  constexpr i32 kChannels = kWave * CHANNELS;
+  float* of_waves = shared_memory<float>();
+  AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
+    AM_UNROLL for (int i = 0; i <= WIDTH; ++i) {
+      of_waves[(thread_index() * CHANNELS + c) * (WIDTH + 1) + i] = sums[i][c];
+    }
+  }
+  barrier();
+  const i32 first_channel = segment.channel - thread_index() % kWave * CHANNELS;
+  const i32 count = min(kChannels, p.dim - first_channel) * (WIDTH + 1);
+  AM_NO_UNROLL for (i32 i = thread_index(); i < count; i += p.threads) {
+    const i32 channel = first_channel + i / (WIDTH + 1), age = i % (WIDTH + 1);
+    float total = 0.0f;
+    for (u32 wave = 0; wave < p.threads / kWave; ++wave) total += of_waves[wave * kChannels * (WIDTH + 1) + i];
+    if (age < p.filter.width) {
+      store(p.dweight, p.dweight.offset(segment.part, channel, p.filter.width - 1 - age), total);
+    } else if (age == WIDTH && p.dbias.present()) {
+      store(p.dbias, p.dbias.offset(segment.part, channel), total);
+    }
+  }
+}
+
+}  // namespace channel_last
+}  // namespace am::conv

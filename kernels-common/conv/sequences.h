@@ -1,0 +1,53 @@
+// Packed sequences and their slots, from index tensors that nobody has checked.
+#pragma once
+
+#include "view.h"
+
+namespace am::conv {
+
+// Positions among all the tokens of a batch.
+struct Range {
+  i64 start, end;
+};
+
+AM_DEVICE i64 clamp(i64 value, i64 low, i64 high) { return min(max(value, low), high); }
+
+// From the first offset to the last. Tokens outside are padding.
+AM_DEVICE Range covered(const ConvOffsets& offsets) {
+  const i64 first = load_index(offsets.values, 0);
+  const i64 last = load_index(offsets.values, offsets.values.offset(offsets.sequences));
+  const i64 start = clamp(first, 0, offsets.tokens);
+  return {start, clamp(last, start, offsets.tokens)};
+}
+
+// Halves `range` down to one sequence, going up wherever `is_later(sequence, its start)`. Each cut
+// is clamped to what is left, so sequences never overlap, even if the offsets are out of order.
+template <class IsLater>
+AM_DEVICE Range bisect(const ConvOffsets& offsets, Range range, IsLater is_later) {
+  for (i32 low = 0, high = offsets.sequences; high - low > 1;) {
+    const i32 middle = low + (high - low) / 2;
+    const i64 cut = clamp(load_index(offsets.values, offsets.values.offset(middle)), range.start, range.end);
+    if (is_later(middle, cut)) {
+      low = middle;
+      range.start = cut;
+    } else {
+      high = middle;
+      range.end = cut;
+    }
+  }
+  return range;
+}
+
+AM_DEVICE Range range_of(const ConvOffsets& offsets, i32 sequence) {
+  return bisect(offsets, covered(offsets), [=](i32 middle, i64) { return sequence >= middle; });
+}
+
+// A sequence's row in a tensor of states, or -1 if it is padding.
+AM_DEVICE i64 slot_of(const ConvSlots& slots, i32 sequence) {
+  if (!slots.indices.present()) return sequence;
+  const i64 slot = load_index(slots.indices, slots.indices.offset(sequence));
+  const bool padding = u64(slot) >= slots.count || slot == slots.padding[0] || slot == slots.padding[1];
+  return padding ? -1 : slot;
+}
+
+}  // namespace am::conv

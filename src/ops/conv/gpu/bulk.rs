@@ -1,0 +1,352 @@
+//! The kernels that do all tokens of a pass, the choice among them, and their grids.
+
+use super::params::{ConvFilter, ConvOffsets, moves_in_pieces};
+use super::{Partials, UNIT};
+use crate::error::Result;
+use crate::gpu::{Device, Divisor, Kernel, Launch, Scratch, View, to_i32};
+use crate::kernel_params;
+use crate::ops::conv::Backward;
+use crate::ops::conv::inputs::{Filter, MAX_WIDTH, Tokens};
+use crate::tensor::{DType, Tensor};
+
+const THREADS: usize = 128;
+/// `kPieces` in `time_last.h`.
+const PIECES: usize = 2;
+
+kernel_params! {
+    struct ConvBulkParams {
+        /// The blocks of one channel if tokens are neighbours, or else the tiles of channels.
+        tiles: Divisor,
+        /// The items of one row: pieces if tokens are neighbours, or else segments.
+        per_row: Divisor,
+        items: u32,
+        /// The pieces of a block, or the tokens of a segment.
+        span: u32,
+        threads: u32,
+        /// Pieces start before a row by these bits of the number of its first element in memory.
+        phase_mask: u32,
+        dim: i32,
+        seqlen: i32,
+        /// Without marks, the tokens that have no taps at the start of each row.
+        skipped_tokens: i32,
+        x: View<3>,
+        /// The outputs, or dx.
+        out: View<3>,
+        filter: ConvFilter,
+        marks: View<2>,
+        /// If given, the tokens that they leave out are padding.
+        offsets: ConvOffsets,
+        dout: View<3>,
+        dweight: View<3>,
+        dbias: View<2>,
+    }
+}
+
+kernel_params! {
+    struct ConvMarksParams {
+        blocks_per_row: Divisor,
+        threads: u32,
+        seqlen: i32,
+        width: i32,
+        skips_heads: bool,
+        seq_idx: View<2>,
+        offsets: ConvOffsets,
+        marks: View<2>,
+    }
+}
+
+pub static MARKS: Kernel =
+    Kernel::new::<ConvMarksParams>("conv_marks", "conv::mark", THREADS as u32, 8);
+
+#[derive(Clone, Copy)]
+enum Shape {
+    /// A thread has pieces of this many tokens.
+    TimeLast {
+        tokens: usize,
+        masked: bool,
+    },
+    /// A lane has `channels`, and loads this many tokens at a time: forward, and backward.
+    ChannelLast {
+        channels: usize,
+        tokens: [usize; 2],
+    },
+    Wide,
+}
+
+/// A forward and a backward kernel, and their template arguments.
+pub struct Instance {
+    pub forward: Kernel,
+    pub backward: Kernel,
+    shape: Shape,
+    width: usize,
+    /// The bytes of an element, or 0 for any.
+    bytes: usize,
+}
+
+macro_rules! instance {
+    (@bytes k16) => { 2 };
+    (@bytes k32) => { 4 };
+    (@bytes kAny) => { 0 };
+    (@kernel $family:ident $pass:ident $count:literal $bits:ident $width:literal $last:literal $blocks:literal) => {
+        Kernel::new::<ConvBulkParams>(
+            concat!("conv_", stringify!($family), "_", stringify!($pass), "_", $count, "_", stringify!($bits), "_w", $width),
+            concat!(
+                "conv::", stringify!($family), "::", stringify!($pass),
+                "<", $count, ", Bits::", stringify!($bits), ", ", $width, ", ", $last, ">"
+            ),
+            THREADS as u32,
+            $blocks,
+        )
+    };
+    (time_last $tokens:literal, $bits:ident, $width:literal, $masked:literal; $forward:literal, $backward:literal) => {
+        Instance {
+            forward: instance!(@kernel time_last forward $tokens $bits $width $masked $forward),
+            backward: instance!(@kernel time_last backward $tokens $bits $width $masked $backward),
+            shape: Shape::TimeLast { tokens: $tokens, masked: $masked },
+            width: $width,
+            bytes: instance!(@bytes $bits),
+        }
+    };
+    (channel_last $channels:literal, $bits:ident, $width:literal, [$ahead:literal, $back:literal]; $forward:literal, $backward:literal) => {
+        Instance {
+            forward: instance!(@kernel channel_last forward $channels $bits $width $ahead $forward),
+            backward: instance!(@kernel channel_last backward $channels $bits $width $back $backward),
+            shape: Shape::ChannelLast { channels: $channels, tokens: [$ahead, $back] },
+            width: $width,
+            bytes: instance!(@bytes $bits),
+        }
+    };
+}
+
+// After the semicolon: the blocks on a multiprocessor, forward and backward.
+pub static TIME_HALF: Instance = instance!(time_last 8, k16, 4, false; 12, 6);
+pub static TIME_FLOAT: Instance = instance!(time_last 4, k32, 4, false; 10, 6);
+pub static TIME_MASKED: Instance = instance!(time_last 8, kAny, 4, true; 8, 6);
+pub static TIME_LONG: Instance = instance!(time_last 8, kAny, 8, true; 6, 4);
+pub static CHANNELS_HALF: Instance = instance!(channel_last 4, k16, 4, [8, 8]; 6, 4);
+pub static CHANNELS_FLOAT: Instance = instance!(channel_last 4, k32, 4, [4, 4]; 6, 4);
+pub static CHANNELS_LONG: Instance = instance!(channel_last 2, kAny, 8, [8, 4]; 6, 4);
+pub static CHANNELS_STRIDED: Instance = instance!(channel_last 1, kAny, 8, [8, 4]; 8, 5);
+pub static WIDE: Instance = Instance {
+    forward: Kernel::new::<ConvBulkParams>("conv_wide_forward", "conv::wide::forward", 64, 16),
+    backward: Kernel::new::<ConvBulkParams>("conv_wide_backward", "conv::wide::backward", 64, 16),
+    shape: Shape::Wide,
+    width: MAX_WIDTH,
+    bytes: 0,
+};
+
+/// In order of preference.
+static INSTANCES: [&Instance; 8] = [
+    &TIME_HALF,
+    &TIME_FLOAT,
+    &TIME_MASKED,
+    &TIME_LONG,
+    &CHANNELS_HALF,
+    &CHANNELS_FLOAT,
+    &CHANNELS_LONG,
+    &CHANNELS_STRIDED,
+];
+
+/// How a pass divides into blocks; see [`ConvBulkParams`].
+#[derive(Clone, Copy)]
+struct Grid {
+    tiles: usize,
+    per_row: usize,
+    span: usize,
+    threads: usize,
+    phase_mask: usize,
+    blocks: usize,
+    /// The blocks that have a share in one channel.
+    parts: usize,
+    shared_floats: usize,
+}
+
+/// A pass over tokens, of which there is at least one.
+pub struct Bulk<'a> {
+    tokens: &'a Tokens,
+    filter: &'a Filter,
+    out: Tensor,
+    dout: Option<Tensor>,
+    skips_heads: bool,
+    device: &'a Device,
+}
+
+impl<'a> Bulk<'a> {
+    pub fn forward(
+        tokens: &'a Tokens,
+        filter: &'a Filter,
+        out: Tensor,
+        device: &'a Device,
+    ) -> Self {
+        Self { tokens, filter, out, dout: None, skips_heads: false, device }
+    }
+
+    pub fn backward(p: &'a Backward, skips_heads: bool, device: &'a Device) -> Self {
+        let (tokens, filter) = (&p.stream.tokens, &p.filter);
+        Self { tokens, filter, out: p.dx, dout: Some(p.dout), skips_heads, device }
+    }
+
+    fn instance(&self) -> &'static Instance {
+        let Tokens { x, seq_idx, cu_seqlens, .. } = self.tokens;
+        let is_plain = seq_idx.is_none() && cu_seqlens.is_none() && !self.skips_heads;
+        let tensors = [Some(*x), Some(self.out), self.dout];
+        let fits = |instance: &&Instance| {
+            self.filter.width <= instance.width
+                && [0, x.dtype().size()].contains(&instance.bytes)
+                && match instance.shape {
+                    Shape::TimeLast { masked, .. } => {
+                        !self.tokens.is_channel_last()
+                            && (masked || is_plain && self.filter.width == instance.width)
+                    }
+                    Shape::ChannelLast { channels, .. } => {
+                        tensors.iter().flatten().all(|tensor| moves_in_pieces(tensor, 1, channels))
+                    }
+                    Shape::Wide => true,
+                }
+        };
+        INSTANCES.into_iter().find(fits).unwrap_or(&WIDE)
+    }
+
+    fn grid(&self, instance: &Instance) -> Grid {
+        let Tokens { batch, dim, seqlen, .. } = *self.tokens;
+        let (wave, units) = (self.device.wave as usize, self.device.compute_units as usize);
+        let is_backward = self.dout.is_some();
+        let (channels, span, threads) = match instance.shape {
+            Shape::TimeLast { tokens, .. } => return self.grid_of_pieces(tokens, instance.width),
+            Shape::ChannelLast { channels, tokens } => {
+                // Long segments spread the cost of filters and halos; short ones fill the device.
+                let (step, lag, kernel, longest) = if is_backward {
+                    (tokens[1], instance.width - 1, &instance.backward, 64)
+                } else {
+                    (tokens[0], 0, &instance.forward, 32)
+                };
+                let resident = units * kernel.min_blocks as usize * THREADS;
+                let share = (batch * seqlen * dim / channels).div_ceil(resident);
+                let walk = (share + lag).clamp(instance.width * 2, longest).next_multiple_of(step);
+                (channels, walk - lag, THREADS)
+            }
+            Shape::Wide => (1, if is_backward { 128 } else { 16 }, wave),
+        };
+        let (tiles, per_row) = (dim.div_ceil(wave * channels), seqlen.div_ceil(span));
+        let parts = (batch * per_row).div_ceil(threads / wave);
+        let sums = if instance.width < MAX_WIDTH { instance.width + 1 } else { 0 };
+        let (blocks, shared_floats) = (tiles * parts, threads * channels * sums);
+        Grid { tiles, per_row, span, threads, phase_mask: 0, blocks, parts, shared_floats }
+    }
+
+    fn grid_of_pieces(&self, tokens: usize, width: usize) -> Grid {
+        let Tokens { batch, dim, seqlen, .. } = *self.tokens;
+        let wave = self.device.wave as usize;
+        let is_shifted = self.out.is_dense_along(2) && !self.out.is_aligned_along(2, 16);
+        let phase_mask = if is_shifted { 16 / self.out.dtype().size() - 1 } else { 0 };
+        let per_row = (seqlen + phase_mask).div_ceil(tokens);
+        let items = batch * per_row;
+        let threads = items.div_ceil(PIECES).next_multiple_of(wave).min(THREADS);
+        let mut span = threads * PIECES;
+        if self.dout.is_some() {
+            // Few parts make few partial sums, and a single one needs no second launch.
+            let wanted = (self.device.compute_units as usize * 8).div_ceil(dim);
+            span = items.div_ceil(wanted).next_multiple_of(span).min(span * 16);
+        }
+        let (parts, shared_floats) = (items.div_ceil(span), threads / wave * (width + 1));
+        let blocks = dim * parts;
+        Grid { tiles: parts, per_row, span, threads, phase_mask, blocks, parts, shared_floats }
+    }
+
+    /// How many partial gradients of the filter a backward pass writes.
+    pub fn parts(&self) -> usize {
+        self.grid(self.instance()).parts
+    }
+
+    fn offsets(&self, values: Option<Tensor>) -> Result<ConvOffsets> {
+        ConvOffsets::new(values, self.tokens.sequences, self.tokens.batch * self.tokens.seqlen)
+    }
+
+    fn mark(&self, scratch: &mut dyn Scratch, launches: &mut Vec<Launch>) -> Result<Tensor> {
+        let Tokens { batch, seqlen, seq_idx, cu_seqlens, .. } = *self.tokens;
+        let marks = scratch.tensor("marks", DType::Bool, &[batch, seqlen])?;
+        let per_row = seqlen.div_ceil(THREADS);
+        let params = ConvMarksParams {
+            blocks_per_row: Divisor::new("seqlen", per_row)?,
+            threads: THREADS as u32,
+            seqlen: to_i32("seqlen", seqlen)?,
+            width: self.filter.width as i32,
+            skips_heads: self.skips_heads,
+            seq_idx: seq_idx.into(),
+            offsets: self.offsets(cu_seqlens)?,
+            marks: marks.into(),
+        };
+        launches.push(Launch::new(&UNIT, &MARKS, batch * per_row, THREADS, 0, &params)?);
+        Ok(marks)
+    }
+
+    fn params(&self, grid: &Grid, marks: Option<Tensor>) -> Result<ConvBulkParams> {
+        let Tokens { x, batch, dim, seqlen, cu_seqlens, .. } = *self.tokens;
+        let skips_heads = self.skips_heads && marks.is_none();
+        Ok(ConvBulkParams {
+            tiles: Divisor::new("the number of tiles", grid.tiles)?,
+            per_row: Divisor::new("seqlen", grid.per_row)?,
+            items: to_i32("the number of tiles", batch * grid.per_row)? as u32,
+            span: grid.span as u32,
+            threads: grid.threads as u32,
+            phase_mask: grid.phase_mask as u32,
+            dim: to_i32("dim", dim)?,
+            seqlen: to_i32("seqlen", seqlen)?,
+            skipped_tokens: if skips_heads { self.filter.history() as i32 } else { 0 },
+            x: x.into(),
+            out: self.out.into(),
+            filter: ConvFilter::new(Some(self.filter)),
+            marks: marks.into(),
+            offsets: self.offsets(cu_seqlens.filter(|_| marks.is_none()))?,
+            dout: self.dout.into(),
+            dweight: None.into(),
+            dbias: None.into(),
+        })
+    }
+
+    pub fn launch_forward(
+        &self,
+        scratch: &mut dyn Scratch,
+        launches: &mut Vec<Launch>,
+    ) -> Result<()> {
+        let instance = self.instance();
+        let grid = self.grid(instance);
+        let marks = self.tokens.seq_idx.map(|_| self.mark(scratch, launches)).transpose()?;
+        let params = self.params(&grid, marks)?;
+        launches.push(Launch::new(
+            &UNIT,
+            &instance.forward,
+            grid.blocks,
+            grid.threads,
+            0,
+            &params,
+        )?);
+        Ok(())
+    }
+
+    pub(super) fn launch_backward(
+        &self,
+        partials: Partials,
+        scratch: &mut dyn Scratch,
+        launches: &mut Vec<Launch>,
+    ) -> Result<()> {
+        let Tokens { batch, dim, seqlen, seq_idx, cu_seqlens, .. } = *self.tokens;
+        let instance = self.instance();
+        let grid = self.grid(instance);
+        let marks = seq_idx.or(cu_seqlens).map(|_| self.mark(scratch, launches)).transpose()?;
+        let mut params = self.params(&grid, marks)?;
+        (params.dweight, params.dbias) = (partials.dweight.into(), partials.dbias.into());
+        let shared = grid.shared_floats * size_of::<f32>();
+        let launch = |kernel, params: &ConvBulkParams| {
+            Launch::new(&UNIT, kernel, grid.blocks, grid.threads, shared, params)
+        };
+        if let Shape::Wide = instance.shape {
+            let gradients = scratch.tensor("gradients", DType::F32, &[batch, seqlen, dim])?;
+            params.dout = gradients.transpose(1, 2).into();
+            let first = ConvBulkParams { out: params.dout, dout: self.dout.into(), ..params };
+            launches.push(launch(&instance.forward, &first)?);
+        }
+        launches.push(launch(&instance.backward, &params)?);
+        Ok(())
+    }
+}
