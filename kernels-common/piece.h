@@ -16,12 +16,17 @@ class Piece {
  public:
   template <int N>
   AM_DEVICE void fetch(const View<N>& view, i64 offset) {
-    if (is_wide(view.dtype)) {
-      if constexpr (BITS != Bits::k16) fetch_words<COUNT>(view.template as<u32>() + offset);
+    fetch_at(view.dtype, view.data + offset * bytes(view.dtype));
+  }
+
+  // The same from an address, which spares a loop that advances it the scaling.
+  AM_DEVICE void fetch_at(i32 dtype, const u8* address) {
+    if (is_wide(dtype)) {
+      if constexpr (BITS != Bits::k16) fetch_words<COUNT>(reinterpret_cast<const u32*>(address));
     } else if constexpr (COUNT == 1) {
-      words[0] = view.template as<u16>()[offset];
+      words[0] = *reinterpret_cast<const u16*>(address);
     } else {
-      fetch_words<COUNT / 2>(reinterpret_cast<const u32*>(view.template as<u16>() + offset));
+      fetch_words<COUNT / 2>(reinterpret_cast<const u32*>(address));
     }
   }
 
@@ -62,18 +67,23 @@ class Piece {
 
   template <int N>
   static AM_DEVICE void write(const View<N>& view, i64 offset, const float* from) {
-    if constexpr (COUNT == 1) {
-      store(view, offset, from[0]);
-    } else if (is_wide(view.dtype)) {
-      if constexpr (COUNT == 2) {
-        store_packed(view.template as<float>() + offset, Packed<float, 2>{{from[0], from[1]}});
-      } else {
-        store_run<COUNT>(view.template as<float>() + offset, from);
+    write_at(view.dtype, view.data + offset * bytes(view.dtype), from);
+  }
+
+  static AM_DEVICE void write_at(i32 dtype, u8* address, const float* from) {
+    if (is_wide(dtype)) {
+      constexpr int kAtOnce = min(COUNT, 4);
+      AM_UNROLL for (int i = 0; i < COUNT; i += kAtOnce) {
+        Packed<float, kAtOnce> packed;
+        AM_UNROLL for (int j = 0; j < kAtOnce; ++j) packed[j] = from[i + j];
+        store_packed(reinterpret_cast<float*>(address) + i, packed);
       }
+    } else if constexpr (COUNT == 1) {
+      *reinterpret_cast<u16*>(address) = u16(dtype == kBF16 ? pack_bf16(*from, *from) : pack_f16(*from, *from));
     } else {
       Packed<u32, COUNT / 2> packed;
-      pack_halves<COUNT>(view.dtype, packed.value, from);
-      store_packed(reinterpret_cast<u32*>(view.template as<u16>() + offset), packed);
+      pack_halves<COUNT>(dtype, packed.value, from);
+      store_packed(reinterpret_cast<u32*>(address), packed);
     }
   }
 
@@ -95,14 +105,16 @@ class Piece {
 
   template <int N>
   static AM_DEVICE void prefetch(const View<N>& view, i64 offset) {
-    am::prefetch(view.data + offset * (is_wide(view.dtype) ? 4 : 2));
+    am::prefetch(view.data + offset * bytes(view.dtype));
   }
 
+  static AM_DEVICE i32 bytes(i32 dtype) { return is_wide(dtype) ? 4 : 2; }
+
+ private:
   static AM_DEVICE bool is_wide(i32 dtype) {
     return BITS == Bits::kAny ? dtype == kF32 : BITS == Bits::k32;
   }
 
- private:
   template <int WORDS>
   AM_DEVICE void fetch_words(const u32* address) {
     constexpr int kAtOnce = min(WORDS, 4);

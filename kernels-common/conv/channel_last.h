@@ -28,24 +28,53 @@ struct Segment {
     exists = segment < p.items && channel < p.dim;
   }
 
-  AM_DEVICE i64 offset(const View<3>& view, i32 t) const {
-    return row * view.stride[0] + along(view) + t * view.stride[2];
-  }
-
-  // Asks for those of COUNT tokens from `t` on that lie in [0, until).
-  template <int COUNT, Bits BITS>
-  AM_DEVICE void fetch(Piece<CHANNELS, BITS> (&pieces)[COUNT], const View<3>& view, i32 t, i32 until) const {
-    i64 at = offset(view, t);
-    AM_UNROLL for (int i = 0; i < COUNT; ++i, at += view.stride[2]) {
-      if (u32(t + i) < u32(until)) pieces[i].fetch(view, at);
-    }
-  }
-
- private:
-  AM_DEVICE i64 along(const View<3>& view) const { return CHANNELS == 1 ? channel * view.stride[1] : channel; }
+  AM_DEVICE i64 offset(const View<3>& view, i32 t) const { return view.offset(row, channel, t); }
 };
 
 namespace channel_last {
+
+// A lane's way along the tokens of one tensor. All those of a pass have the dtype of x.
+template <int CHANNELS, Bits BITS>
+class Walk {
+ public:
+  using Token = Piece<CHANNELS, BITS>;
+
+  AM_DEVICE Walk(const View<3>& view, i32 dtype, const Segment<CHANNELS>& segment, i32 t)
+      : dtype(dtype), step(view.stride[2] * Token::bytes(dtype)) {
+    address = view.data + segment.offset(view, t) * Token::bytes(dtype);
+  }
+
+  // Passes COUNT tokens, and asks for those in [from, until) of them.
+  template <int COUNT>
+  AM_DEVICE void fetch(Token (&tokens)[COUNT], i32 from, i32 until) {
+    AM_UNROLL for (int i = 0; i < COUNT; ++i, address += step) {
+      if (i >= from && i < until) tokens[i].fetch_at(dtype, address);
+    }
+  }
+
+  // Sends the tokens in [from, from + COUNT) ahead, short of `until`, to the L2 cache. Four lanes
+  // share a sector, so each takes another token.
+  template <int COUNT>
+  AM_DEVICE void look_ahead(i32 from, i32 until) const {
+    AM_UNROLL for (int i = 0; i < COUNT; i += 4) {
+      const i32 ahead = from + i + thread_index() % 4;
+      if (ahead < until) prefetch(address + ahead * step);
+    }
+  }
+
+  AM_DEVICE void write_if(bool wanted, const float* values) {
+    if (wanted) Token::write_at(dtype, address, values);
+    address += step;
+  }
+
+ private:
+  i32 dtype;
+  i64 step;
+  u8* address;
+};
+
+// The tokens that are on their way to the L2 cache beyond those being loaded.
+constexpr int kAhead = 8;
 
 // Values of the latest tokens, by age.
 template <int CHANNELS, int WIDTH>
@@ -79,27 +108,32 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   const Segment<CHANNELS> segment(p, block);
   if (!segment.exists) return;
   Piece<CHANNELS, BITS> before[WIDTH - 1], x[TOKENS];
-  segment.fetch(before, p.x, segment.start - (WIDTH - 1), segment.end);
-  segment.fetch(x, p.x, segment.start, segment.end);
+  Walk<CHANNELS, BITS> inputs(p.x, p.x.dtype, segment, segment.start - (WIDTH - 1));
+  inputs.fetch(before, WIDTH - 1 - segment.start, WIDTH);
+  inputs.fetch(x, 0, segment.end - segment.start);
+  inputs.template look_ahead<kAhead>(0, segment.end - segment.start - TOKENS);
   const Taps<CHANNELS, WIDTH> taps(p.filter, segment.channel);
   const RowMarks row_marks(p, segment.row);
   Window<CHANNELS, WIDTH> window;
   AM_UNROLL for (int i = 0; i < WIDTH - 1; ++i) window.push(before[i], p.x);
 
-  i64 at = segment.offset(p.out, segment.start);
+  Walk<CHANNELS, BITS> outputs(p.out, p.x.dtype, segment, segment.start);
   AM_NO_UNROLL for (i32 t = segment.start; t < segment.end; t += TOKENS) {
     const auto marks = row_marks.several<TOKENS>(t);
-    AM_UNROLL for (int i = 0; i < TOKENS; ++i, at += p.out.stride[2]) {
+    AM_UNROLL for (int i = 0; i < TOKENS; ++i) {
       float out[CHANNELS];
       window.push(x[i], p.x);
       window.convolve(taps, marks[i], out);
-      activate_all<CHANNELS>(p.filter, out);
-      if (marks[i] == 0) {
-        AM_UNROLL for (int c = 0; c < CHANNELS; ++c) out[c] = 0.0f;
+      AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
+        const float activated = silu(out[c]);
+        out[c] = marks[i] == 0 ? 0.0f : p.filter.silu ? activated : out[c];
       }
-      if (t + i < segment.end) Piece<CHANNELS, BITS>::write(p.out, at, out);
+      outputs.write_if(i < segment.end - t, out);
     }
-    if (t + TOKENS < segment.end) segment.fetch(x, p.x, t + TOKENS, segment.end);
+    const i32 left = segment.end - t - TOKENS;
+    if (left <= 0) break;
+    inputs.fetch(x, 0, left);
+    inputs.template look_ahead<TOKENS>(kAhead - TOKENS, left - TOKENS);
   }
 }
 
@@ -111,29 +145,33 @@ AM_DEVICE void differentiate(const ConvBulkParams& p, const Segment<CHANNELS>& s
   constexpr int kLag = WIDTH - 1;
   const i32 stop = segment.end + kLag, readable = min(stop, p.seqlen);
   Piece<CHANNELS, BITS> before[kLag], x[TOKENS], dout[TOKENS];
-  segment.fetch(before, p.x, segment.start - kLag, readable);
-  segment.fetch(x, p.x, segment.start, readable);
-  segment.fetch(dout, p.dout, segment.start, readable);
+  Walk<CHANNELS, BITS> inputs(p.x, p.x.dtype, segment, segment.start - kLag);
+  Walk<CHANNELS, BITS> douts(p.dout, p.x.dtype, segment, segment.start);
+  inputs.fetch(before, kLag - segment.start, kLag);
+  inputs.fetch(x, 0, readable - segment.start);
+  douts.fetch(dout, 0, readable - segment.start);
+  inputs.template look_ahead<kAhead>(0, readable - segment.start - TOKENS);
+  douts.template look_ahead<kAhead>(0, readable - segment.start - TOKENS);
   const Taps<CHANNELS, WIDTH> taps(p.filter, segment.channel);
   const RowMarks row_marks(p, segment.row);
   Window<CHANNELS, WIDTH> window, dx;
   AM_UNROLL for (int i = 0; i < kLag; ++i) window.push(before[i], p.x);
 
-  i64 at = segment.offset(p.out, segment.start - kLag);
+  Walk<CHANNELS, BITS> results(p.out, p.x.dtype, segment, segment.start - kLag);
   AM_NO_UNROLL for (i32 t = segment.start; t < stop; t += TOKENS) {
     const auto marks = row_marks.several<TOKENS>(t);
-    AM_UNROLL for (int i = 0; i < TOKENS; ++i, at += p.out.stride[2]) {
-      float gradient[CHANNELS];
+    AM_UNROLL for (int i = 0; i < TOKENS; ++i) {
+      float gradient[CHANNELS], before_silu[CHANNELS];
       window.push(x[i], p.x);
       dout[i].widen(p.x, gradient);
-      if (p.filter.silu) {
-        float before_silu[CHANNELS];
-        window.convolve(taps, marks[i], before_silu);
-        AM_UNROLL for (int c = 0; c < CHANNELS; ++c) gradient[c] *= silu_slope_at(before_silu[c]);
+      window.convolve(taps, marks[i], before_silu);
+      AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
+        const float slope = silu_slope_at(before_silu[c]);
+        if (p.filter.silu) gradient[c] *= slope;
       }
       dx.grow_older();
       AM_UNROLL for (int c = 0; c < CHANNELS; ++c) dx.value[0][c] = 0.0f;
-      const i32 own_taps = t + i < segment.end ? marks[i] : 0;
+      const i32 own_taps = i < segment.end - t ? marks[i] : 0;
       AM_UNROLL for (int age = 0; age < WIDTH; ++age) {
         AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
           if (age < marks[i]) dx.value[age][c] = fma(taps.weight[age][c], gradient[c], dx.value[age][c]);
@@ -141,12 +179,13 @@ AM_DEVICE void differentiate(const ConvBulkParams& p, const Segment<CHANNELS>& s
           if (age == 0 && own_taps > 0) sums[WIDTH][c] += gradient[c];
         }
       }
-      if (t + i - kLag >= segment.start && t + i < stop) Piece<CHANNELS, BITS>::write(p.out, at, dx.value[kLag]);
+      results.write_if((i >= kLag || t + i - kLag >= segment.start) && i < stop - t, dx.value[kLag]);
     }
-    if (t + TOKENS < stop) {
-      segment.fetch(x, p.x, t + TOKENS, readable);
-      segment.fetch(dout, p.dout, t + TOKENS, readable);
-    }
+    const i32 left = readable - t - TOKENS;
+    inputs.fetch(x, 0, left);
+    douts.fetch(dout, 0, left);
+    inputs.template look_ahead<TOKENS>(kAhead - TOKENS, left - TOKENS);
+    douts.template look_ahead<TOKENS>(kAhead - TOKENS, left - TOKENS);
   }
 }
 

@@ -1,8 +1,8 @@
 // The bulk, where tokens are neighbours in memory.
 //
-// A block owns one channel and `span` pieces, numbered through all the rows. A thread owns pieces
-// of TOKENS tokens, and reads the tokens around them again, from the cache. A row's pieces start
-// where its result has a 16-byte boundary, so rows of any length move in whole vectors.
+// A block owns one channel and `span` items, numbered through all the rows. An item is a thread's
+// kPieces pieces of TOKENS tokens; it reads the tokens around them again, from the cache. A row's
+// pieces start where its result has a 16-byte boundary, so rows of any length move in vectors.
 // Without MASKED every tap counts: the filter is WIDTH wide, and there are no marks.
 #pragma once
 
@@ -11,56 +11,56 @@
 
 namespace am::conv::time_last {
 
-// The pieces that a thread has in flight.
-constexpr int kPieces = 2;
+// Groups of kGroup lanes take neighbouring pieces, kPieces times over.
+constexpr int kPieces = 2, kGroup = 8;
 
-// One channel's tokens of one row, in pieces that start at `t` or a whole halo from it.
+// Where an item begins.
+struct Place {
+  i32 row, channel, t;
+};
+
+template <int TOKENS, Bits BITS>
+AM_DEVICE Place locate(const ConvBulkParams& p, i32 channel, u32 item) {
+  const Division at = divide(item, p.per_row);
+  const u32 piece = at.remainder / kGroup * (kGroup * kPieces) + at.remainder % kGroup;
+  const u32 start = u32(u64(p.out.data)) / Piece<1, BITS>::bytes(p.out.dtype) + u32(p.out.offset(at.quotient, channel));
+  return {i32(at.quotient), channel, i32(piece * TOKENS - (start & p.phase_mask))};
+}
+
+// One tensor's tokens from a place on.
 template <Bits BITS>
 class Line {
  public:
-  AM_DEVICE Line(const View<3>& view, i32 row, i32 channel, i32 t, i32 seqlen)
-      : view(view), offset(view.offset(row, channel, t)), t(t), seqlen(seqlen) {
-    const u32 bytes = Piece<1, BITS>::is_wide(view.dtype) ? 4 : 2;
-    aligned = view.stride[2] == 1 && (u32(u64(view.data)) + u32(offset) * bytes) % 16 == 0;
+  AM_DEVICE Line(const View<3>& view, const Place& place, i32 seqlen)
+      : view(view), offset(view.offset(place.row, place.channel, place.t)), from(-place.t), until(seqlen - place.t) {
+    const u32 address = u32(u64(view.data)) + u32(offset) * Piece<1, BITS>::bytes(view.dtype);
+    whole_until = view.stride[2] == 1 && address % 16 == 0 ? until : from;
   }
 
+  // `shift` is a multiple of COUNT.
   template <int COUNT>
   AM_DEVICE void fetch(Piece<COUNT, BITS>& piece, i32 shift) const {
-    const i32 start = t + shift;
-    if (aligned && start >= 0 && start + COUNT <= seqlen) {
+    if (shift >= from && shift + COUNT <= whole_until) {
       piece.fetch(view, offset + shift);
-    } else if (start + COUNT > 0 && start < seqlen) {
-      piece.gather(view, offset + shift * view.stride[2], view.stride[2], -start, seqlen - start);
+    } else if (shift + COUNT > from && shift < until) {
+      piece.gather(view, offset + shift * view.stride[2], view.stride[2], from - shift, until - shift);
     }
   }
 
   template <int COUNT>
-  AM_DEVICE void write(const float* values) const {
-    if (aligned && t >= 0 && t + COUNT <= seqlen) {
-      Piece<COUNT, BITS>::write(view, offset, values);
-    } else {
-      Piece<COUNT, BITS>::scatter(view, offset, view.stride[2], -t, seqlen - t, values);
+  AM_DEVICE void write(const float* values, i32 shift) const {
+    if (shift >= from && shift + COUNT <= whole_until) {
+      Piece<COUNT, BITS>::write(view, offset + shift, values);
+    } else if (shift < until) {
+      Piece<COUNT, BITS>::scatter(view, offset + shift * view.stride[2], view.stride[2], from - shift, until - shift, values);
     }
   }
 
  private:
   const View<3>& view;
   i64 offset;
-  i32 t, seqlen;
-  bool aligned;
+  i32 from, until, whole_until;
 };
-
-struct Place {
-  i32 row, t;
-};
-
-template <int TOKENS, Bits BITS>
-AM_DEVICE Place locate(const ConvBulkParams& p, i32 channel, u32 piece) {
-  const Division at = divide(piece, p.per_row);
-  const u32 bytes = Piece<1, BITS>::is_wide(p.out.dtype) ? 4 : 2;
-  const u32 start = u32(u64(p.out.data)) / bytes + u32(p.out.offset(at.quotient, channel));
-  return {i32(at.quotient), i32(at.remainder * TOKENS - (start & p.phase_mask))};
-}
 
 // The sum before the activation of the token at `x`.
 template <int WIDTH>
@@ -75,24 +75,23 @@ AM_DEVICE float convolve(const Taps<1, WIDTH>& taps, const float* x, i32 mark) {
 template <int TOKENS, Bits BITS, int WIDTH, bool MASKED>
 AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   const Division at = divide(block, p.tiles);
-  const i32 channel = at.quotient;
-  const u32 first = at.remainder * p.span + thread_index();
-  Place places[kPieces];
+  const u32 item = at.remainder * p.span + thread_index();
+  if (item >= p.items) return;
+  const Place place = locate<TOKENS, BITS>(p, at.quotient, item);
+  const Line<BITS> inputs(p.x, place, p.seqlen);
   Piece<WIDTH, BITS> before[kPieces];
   Piece<TOKENS, BITS> own[kPieces];
   AM_UNROLL for (int i = 0; i < kPieces; ++i) {
-    if (first + i * p.threads >= p.items) break;
-    places[i] = locate<TOKENS, BITS>(p, channel, first + i * p.threads);
-    const Line<BITS> line(p.x, places[i].row, channel, places[i].t, p.seqlen);
-    line.fetch(own[i], 0);
-    line.fetch(before[i], -WIDTH);
+    inputs.fetch(own[i], i * kGroup * TOKENS);
+    inputs.fetch(before[i], i * kGroup * TOKENS - WIDTH);
   }
-  const Taps<1, WIDTH> taps(p.filter, channel);
+  const Taps<1, WIDTH> taps(p.filter, place.channel);
 
+  const Line<BITS> outputs(p.out, place, p.seqlen);
   AM_UNROLL for (int i = 0; i < kPieces; ++i) {
-    if (first + i * p.threads >= p.items) break;
+    const i32 shift = i * kGroup * TOKENS;
     RowMarks::Several<TOKENS> marks = {};
-    if constexpr (MASKED) marks = RowMarks(p, places[i].row).several<TOKENS>(places[i].t);
+    if constexpr (MASKED) marks = RowMarks(p, place.row).several<TOKENS>(place.t + shift);
     float x[WIDTH + TOKENS], out[TOKENS];
     before[i].widen(p.x, x);
     own[i].widen(p.x, x + WIDTH);
@@ -101,35 +100,31 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
       out[t] = mark > 0 ? convolve(taps, x + WIDTH + t, mark) : 0.0f;
     }
     activate_all<TOKENS>(p.filter, out);
-    Line<BITS>(p.out, places[i].row, channel, places[i].t, p.seqlen).template write<TOKENS>(out);
+    outputs.template write<TOKENS>(out, shift);
   }
 }
 
 // What the gradients of one piece need.
 template <int TOKENS, Bits BITS, int WIDTH>
 struct Neighbourhood {
-  Place place;
   Piece<WIDTH, BITS> x_before, x_after, dout_after;
   Piece<TOKENS, BITS> x_own, dout_own;
 
-  AM_DEVICE void fetch(const ConvBulkParams& p, i32 channel, u32 piece) {
-    place = locate<TOKENS, BITS>(p, channel, piece);
-    const Line<BITS> x(p.x, place.row, channel, place.t, p.seqlen);
-    x.fetch(x_own, 0);
-    x.fetch(x_before, -WIDTH);
-    x.fetch(x_after, TOKENS);
-    const Line<BITS> dout(p.dout, place.row, channel, place.t, p.seqlen);
-    dout.fetch(dout_own, 0);
-    dout.fetch(dout_after, TOKENS);
+  AM_DEVICE void fetch(const Line<BITS>& x, const Line<BITS>& dout, i32 shift) {
+    x.fetch(x_own, shift);
+    dout.fetch(dout_own, shift);
+    x.fetch(x_before, shift - WIDTH);
+    x.fetch(x_after, shift + TOKENS);
+    dout.fetch(dout_after, shift + TOKENS);
   }
 
   // Writes dx, and adds to `sums`: the weights' gradients by age, then the bias's.
   template <bool MASKED>
-  AM_DEVICE void differentiate(const ConvBulkParams& p, i32 channel, const Taps<1, WIDTH>& taps,
-                               float* sums) const {
+  AM_DEVICE void differentiate(const ConvBulkParams& p, const Place& place, i32 shift,
+                               const Taps<1, WIDTH>& taps, float* sums) const {
     constexpr int kOutputs = TOKENS + WIDTH - 1;
     RowMarks::Several<kOutputs> marks = {};
-    if constexpr (MASKED) marks = RowMarks(p, place.row).several<kOutputs>(place.t);
+    if constexpr (MASKED) marks = RowMarks(p, place.row).several<kOutputs>(place.t + shift);
     float x[TOKENS + 2 * WIDTH], gradient[TOKENS + WIDTH], dx[TOKENS] = {};
     x_before.widen(p.x, x);
     x_own.widen(p.x, x + WIDTH);
@@ -149,7 +144,7 @@ struct Neighbourhood {
         if (t < TOKENS && age == 0) sums[WIDTH] += gradient[t];
       }
     }
-    Line<BITS>(p.out, place.row, channel, place.t, p.seqlen).template write<TOKENS>(dx);
+    Line<BITS>(p.out, place, p.seqlen).template write<TOKENS>(dx, shift);
   }
 };
 
@@ -161,13 +156,15 @@ AM_DEVICE void backward(const ConvBulkParams& p, u32 block) {
   const u32 end = min(p.items, (part + 1) * p.span);
   const Taps<1, WIDTH> taps(p.filter, channel);
   float sums[WIDTH + 1] = {};
-  AM_NO_UNROLL for (u32 first = part * p.span + thread_index(); first < end; first += kInFlight * p.threads) {
-    Neighbourhood<TOKENS, BITS, WIDTH> pieces[kInFlight];
-    AM_UNROLL for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * p.threads < end) pieces[i].fetch(p, channel, first + i * p.threads);
-    }
-    AM_UNROLL for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * p.threads < end) pieces[i].template differentiate<MASKED>(p, channel, taps, sums);
+  AM_NO_UNROLL for (u32 item = part * p.span + thread_index(); item < end; item += p.threads) {
+    const Place place = locate<TOKENS, BITS>(p, channel, item);
+    const Line<BITS> x(p.x, place, p.seqlen), dout(p.dout, place, p.seqlen);
+    AM_NO_UNROLL for (int first = 0; first < kPieces; first += kInFlight) {
+      Neighbourhood<TOKENS, BITS, WIDTH> pieces[kInFlight];
+      AM_UNROLL for (int i = 0; i < kInFlight; ++i) pieces[i].fetch(x, dout, (first + i) * kGroup * TOKENS);
+      AM_UNROLL for (int i = 0; i < kInFlight; ++i) {
+        pieces[i].template differentiate<MASKED>(p, place, (first + i) * kGroup * TOKENS, taps, sums);
+      }
     }
   }
 

@@ -14,8 +14,16 @@ layouts = pytest.mark.parametrize("order", LAYOUTS, ids=["time-last", "channel-l
 
 
 def check(arguments):
+    """The output's gradient arrives in the output's own layout, as it does in a model."""
+
+    def convolve(**arguments):
+        results = causal_conv1d_fn(**arguments)
+        out = results[0] if isinstance(results, tuple) else results
+        out.register_hook(lambda dout: torch.empty_like(out).copy_(dout))
+        return results
+
     reference = packed_reference if "cu_seqlens" in arguments else causal_conv1d_ref
-    return assert_matches_reference(causal_conv1d_fn, reference, arguments)
+    return assert_matches_reference(convolve, reference, arguments)
 
 
 def test_the_reference_is_torchs_padded_convolution():
@@ -38,6 +46,7 @@ def test_the_reference_restarts_where_the_id_changes():
     ("order", "dim", "width", "dtype"),
     [
         (TIME_LAST, 2, 4, torch.bfloat16),
+        (TIME_LAST, 2, 4, torch.float32),
         (TIME_LAST, 2, 3, torch.float32),
         (TIME_LAST, 2, 7, torch.float16),
         (CHANNEL_LAST, 8, 4, torch.bfloat16),
@@ -49,7 +58,15 @@ def test_the_reference_restarts_where_the_id_changes():
     ],
 )
 def test_each_kernel(device, order, dim, width, dtype):
-    check(inputs(device, (1, dim, 19), width, dtype, order, states=1))
+    check(inputs(device, (1, dim, 19), width, dtype, order))
+
+
+@pytest.mark.tiny
+@layouts
+def test_packed_rows_with_states(device, order):
+    seq_idx = torch.tensor([[0] * 2 + [1] * 12 + [-1] * 2], dtype=torch.int32, device=device)
+    arguments = inputs(device, (1, 4, 16), 4, torch.bfloat16, order, states=1)
+    check(arguments | {"seq_idx": seq_idx})
 
 
 @layouts
@@ -60,8 +77,16 @@ def test_widths(device, order, width):
 
 @layouts
 @pytest.mark.parametrize("seqlen", [1, 2, 3, 8, 49, 197, 600])
-def test_lengths(device, order, seqlen):
-    check(inputs(device, (3, 4, seqlen), dtype=torch.bfloat16, order=order, states=3))
+@pytest.mark.parametrize("states", [0, 3])
+def test_lengths(device, order, seqlen, states):
+    check(inputs(device, (3, 4, seqlen), dtype=torch.bfloat16, order=order, states=states))
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((3, 40, 700), TIME_LAST), ((2, 256, 300), CHANNEL_LAST)]
+)
+def test_threads_that_take_many_tokens(device, shape, order):
+    check(inputs(device, shape, order=order))
 
 
 @pytest.mark.parametrize("dim", [1, 5, 12, 130, 520])

@@ -10,17 +10,18 @@ use crate::ops::conv::inputs::{Filter, MAX_WIDTH, Tokens};
 use crate::tensor::{DType, Tensor};
 
 const THREADS: usize = 128;
-/// `kPieces` in `time_last.h`.
+/// `kPieces` and `kGroup` in `time_last.h`.
 const PIECES: usize = 2;
+const GROUP: usize = 8;
 
 kernel_params! {
     struct ConvBulkParams {
         /// The blocks of one channel if tokens are neighbours, or else the tiles of channels.
         tiles: Divisor,
-        /// The items of one row: pieces if tokens are neighbours, or else segments.
+        /// The items of one row: a thread's pieces if tokens are neighbours, or else segments.
         per_row: Divisor,
         items: u32,
-        /// The pieces of a block, or the tokens of a segment.
+        /// The items of a block, or the tokens of a segment.
         span: u32,
         threads: u32,
         /// Pieces start before a row by these bits of the number of its first element in memory.
@@ -123,9 +124,9 @@ pub static TIME_HALF: Instance = instance!(time_last 8, k16, 4, false; 12, 6);
 pub static TIME_FLOAT: Instance = instance!(time_last 4, k32, 4, false; 10, 6);
 pub static TIME_MASKED: Instance = instance!(time_last 8, kAny, 4, true; 8, 6);
 pub static TIME_LONG: Instance = instance!(time_last 8, kAny, 8, true; 6, 4);
-pub static CHANNELS_HALF: Instance = instance!(channel_last 4, k16, 4, [8, 8]; 6, 4);
-pub static CHANNELS_FLOAT: Instance = instance!(channel_last 4, k32, 4, [4, 4]; 6, 4);
-pub static CHANNELS_LONG: Instance = instance!(channel_last 2, kAny, 8, [8, 4]; 6, 4);
+pub static CHANNELS_HALF: Instance = instance!(channel_last 4, k16, 4, [8, 4]; 6, 4);
+pub static CHANNELS_FLOAT: Instance = instance!(channel_last 4, k32, 4, [4, 4]; 5, 3);
+pub static CHANNELS_LONG: Instance = instance!(channel_last 2, kAny, 8, [8, 4]; 6, 3);
 pub static CHANNELS_STRIDED: Instance = instance!(channel_last 1, kAny, 8, [8, 4]; 8, 5);
 pub static WIDE: Instance = Instance {
     forward: Kernel::new::<ConvBulkParams>("conv_wide_forward", "conv::wide::forward", 64, 16),
@@ -239,10 +240,10 @@ impl<'a> Bulk<'a> {
         let wave = self.device.wave as usize;
         let is_shifted = self.out.is_dense_along(2) && !self.out.is_aligned_along(2, 16);
         let phase_mask = if is_shifted { 16 / self.out.dtype().size() - 1 } else { 0 };
-        let per_row = (seqlen + phase_mask).div_ceil(tokens);
+        let per_row = (seqlen + phase_mask).div_ceil(tokens * PIECES).next_multiple_of(GROUP);
         let items = batch * per_row;
-        let threads = items.div_ceil(PIECES).next_multiple_of(wave).min(THREADS);
-        let mut span = threads * PIECES;
+        let threads = items.next_multiple_of(wave).min(THREADS);
+        let mut span = threads;
         if self.dout.is_some() {
             // Few parts make few partial sums, and a single one needs no second launch.
             let wanted = (self.device.compute_units as usize * 8).div_ceil(dim);
