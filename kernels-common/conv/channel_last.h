@@ -113,7 +113,7 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   inputs.fetch(x, 0, segment.end - segment.start);
   inputs.template look_ahead<kAhead>(0, segment.end - segment.start - TOKENS);
   const Taps<CHANNELS, WIDTH> taps(p.filter, segment.channel);
-  const RowMarks row_marks(p, segment.row);
+  const RowMarks row_marks = RowMarks::forward(p, segment.row);
   Window<CHANNELS, WIDTH> window;
   AM_UNROLL for (int i = 0; i < WIDTH - 1; ++i) window.push(before[i], p.x);
 

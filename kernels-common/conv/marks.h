@@ -38,14 +38,18 @@ AM_DEVICE void mark(const ConvMarksParams& p, u32 block) {
 // The marks of one row, whether or not they were written down.
 class RowMarks {
  public:
-  AM_DEVICE RowMarks(const ConvBulkParams& p, i32 row) : p(p), origin(i64(row) * p.seqlen) {
-    first = p.skipped_tokens;
-    end = p.seqlen;
+  AM_DEVICE RowMarks(const ConvBulkParams& p, i32 row)
+      : p(p), origin(i64(row) * p.seqlen), first(p.skipped_tokens), end(p.seqlen) {}
+
+  // A forward pass writes none for `cu_seqlens`: it needs only its padding.
+  static AM_DEVICE RowMarks forward(const ConvBulkParams& p, i32 row) {
+    RowMarks marks(p, row);
     if (p.offsets.values.present()) {
       const Range all = covered(p.offsets);
-      first = i32(clamp(all.start - origin, 0, p.seqlen));
-      end = i32(clamp(all.end - origin, 0, p.seqlen));
+      marks.first = i32(clamp(all.start - marks.origin, 0, p.seqlen));
+      marks.end = i32(clamp(all.end - marks.origin, 0, p.seqlen));
     }
+    return marks;
   }
 
   AM_DEVICE i32 at(i32 t) const {

@@ -23,18 +23,19 @@ template <int TOKENS, Bits BITS>
 AM_DEVICE Place locate(const ConvBulkParams& p, i32 channel, u32 item) {
   const Division at = divide(item, p.per_row);
   const u32 piece = at.remainder / kGroup * (kGroup * kPieces) + at.remainder % kGroup;
-  const u32 start = u32(u64(p.out.data)) / Piece<1, BITS>::bytes(p.out.dtype) + u32(p.out.offset(at.quotient, channel));
+  const u32 start = u32(u64(p.out.data)) / Piece<1, BITS>::bytes(p.x.dtype) + u32(p.out.offset(at.quotient, channel));
   return {i32(at.quotient), channel, i32(piece * TOKENS - (start & p.phase_mask))};
 }
 
-// One tensor's tokens from a place on.
+// One tensor's tokens from a place on. All those of a pass have the dtype of x.
 template <Bits BITS>
 class Line {
  public:
-  AM_DEVICE Line(const View<3>& view, const Place& place, i32 seqlen)
-      : view(view), offset(view.offset(place.row, place.channel, place.t)), from(-place.t), until(seqlen - place.t) {
+  AM_DEVICE Line(const ConvBulkParams& p, const View<3>& tensor, const Place& place)
+      : view{tensor.data, {tensor.stride[2]}, p.x.dtype, 0}, from(-place.t), until(p.seqlen - place.t) {
+    offset = tensor.offset(place.row, place.channel, place.t);
     const u32 address = u32(u64(view.data)) + u32(offset) * Piece<1, BITS>::bytes(view.dtype);
-    whole_until = view.stride[2] == 1 && address % 16 == 0 ? until : from;
+    whole_until = view.stride[0] == 1 && address % 16 == 0 ? until : from;
   }
 
   // `shift` is a multiple of COUNT.
@@ -43,7 +44,7 @@ class Line {
     if (shift >= from && shift + COUNT <= whole_until) {
       piece.fetch(view, offset + shift);
     } else if (shift + COUNT > from && shift < until) {
-      piece.gather(view, offset + shift * view.stride[2], view.stride[2], from - shift, until - shift);
+      piece.gather(view, offset + shift * view.stride[0], view.stride[0], from - shift, until - shift);
     }
   }
 
@@ -52,12 +53,12 @@ class Line {
     if (shift >= from && shift + COUNT <= whole_until) {
       Piece<COUNT, BITS>::write(view, offset + shift, values);
     } else if (shift < until) {
-      Piece<COUNT, BITS>::scatter(view, offset + shift * view.stride[2], view.stride[2], from - shift, until - shift, values);
+      Piece<COUNT, BITS>::scatter(view, offset + shift * view.stride[0], view.stride[0], from - shift, until - shift, values);
     }
   }
 
  private:
-  const View<3>& view;
+  View<1> view;
   i64 offset;
   i32 from, until, whole_until;
 };
@@ -78,7 +79,7 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   const u32 item = at.remainder * p.span + thread_index();
   if (item >= p.items) return;
   const Place place = locate<TOKENS, BITS>(p, at.quotient, item);
-  const Line<BITS> inputs(p.x, place, p.seqlen);
+  const Line<BITS> inputs(p, p.x, place);
   Piece<WIDTH, BITS> before[kPieces];
   Piece<TOKENS, BITS> own[kPieces];
   AM_UNROLL for (int i = 0; i < kPieces; ++i) {
@@ -87,11 +88,11 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   }
   const Taps<1, WIDTH> taps(p.filter, place.channel);
 
-  const Line<BITS> outputs(p.out, place, p.seqlen);
+  const Line<BITS> outputs(p, p.out, place);
   AM_UNROLL for (int i = 0; i < kPieces; ++i) {
     const i32 shift = i * kGroup * TOKENS;
     RowMarks::Several<TOKENS> marks = {};
-    if constexpr (MASKED) marks = RowMarks(p, place.row).several<TOKENS>(place.t + shift);
+    if constexpr (MASKED) marks = RowMarks::forward(p, place.row).several<TOKENS>(place.t + shift);
     float x[WIDTH + TOKENS], out[TOKENS];
     before[i].widen(p.x, x);
     own[i].widen(p.x, x + WIDTH);
@@ -131,12 +132,9 @@ struct Neighbourhood {
     x_after.widen(p.x, x + WIDTH + TOKENS);
     dout_own.widen(p.x, gradient);
     dout_after.widen(p.x, gradient + TOKENS);
-    if (p.filter.silu) {
-      AM_UNROLL for (int t = 0; t < kOutputs; ++t) {
-        gradient[t] *= silu_slope_at(convolve(taps, x + WIDTH + t, MASKED ? marks[t] : WIDTH));
-      }
-    }
     AM_UNROLL for (int t = 0; t < kOutputs; ++t) {
+      const float slope = silu_slope_at(convolve(taps, x + WIDTH + t, MASKED ? marks[t] : WIDTH));
+      if (p.filter.silu) gradient[t] *= slope;
       AM_UNROLL for (int age = 0; age < WIDTH; ++age) {
         if (MASKED && age >= marks[t]) continue;
         if (t >= age && t - age < TOKENS) dx[t - age] = fma(taps.weight[age][0], gradient[t], dx[t - age]);
@@ -144,7 +142,7 @@ struct Neighbourhood {
         if (t < TOKENS && age == 0) sums[WIDTH] += gradient[t];
       }
     }
-    Line<BITS>(p.out, place, p.seqlen).template write<TOKENS>(dx, shift);
+    Line<BITS>(p, p.out, place).template write<TOKENS>(dx, shift);
   }
 };
 
@@ -158,7 +156,7 @@ AM_DEVICE void backward(const ConvBulkParams& p, u32 block) {
   float sums[WIDTH + 1] = {};
   AM_NO_UNROLL for (u32 item = part * p.span + thread_index(); item < end; item += p.threads) {
     const Place place = locate<TOKENS, BITS>(p, channel, item);
-    const Line<BITS> x(p.x, place, p.seqlen), dout(p.dout, place, p.seqlen);
+    const Line<BITS> x(p, p.x, place), dout(p, p.dout, place);
     AM_NO_UNROLL for (int first = 0; first < kPieces; first += kInFlight) {
       Neighbourhood<TOKENS, BITS, WIDTH> pieces[kInFlight];
       AM_UNROLL for (int i = 0; i < kInFlight; ++i) pieces[i].fetch(x, dout, (first + i) * kGroup * TOKENS);

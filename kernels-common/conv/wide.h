@@ -10,7 +10,7 @@ namespace am::conv::wide {
 AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   const Segment<1> segment(p, block);
   if (!segment.exists) return;
-  const RowMarks marks(p, segment.row);
+  const RowMarks marks = RowMarks::forward(p, segment.row);
   const float bias = bias_at(p.filter, segment.channel);
   for (i32 t = segment.start; t < segment.end; ++t) {
     const i32 mark = marks.at(t);

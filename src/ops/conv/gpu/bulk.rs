@@ -122,7 +122,7 @@ macro_rules! instance {
 // After the semicolon: the blocks on a multiprocessor, forward and backward.
 pub static TIME_HALF: Instance = instance!(time_last 8, k16, 4, false; 12, 6);
 pub static TIME_FLOAT: Instance = instance!(time_last 4, k32, 4, false; 10, 6);
-pub static TIME_MASKED: Instance = instance!(time_last 8, kAny, 4, true; 8, 6);
+pub static TIME_MASKED: Instance = instance!(time_last 8, kAny, 4, true; 8, 5);
 pub static TIME_LONG: Instance = instance!(time_last 8, kAny, 8, true; 6, 4);
 pub static CHANNELS_HALF: Instance = instance!(channel_last 4, k16, 4, [8, 4]; 6, 4);
 pub static CHANNELS_FLOAT: Instance = instance!(channel_last 4, k32, 4, [4, 4]; 5, 3);
