@@ -1,6 +1,5 @@
 """The fused Mamba-2 block, against its steps in float64."""
 
-
 import pytest
 import torch
 
