@@ -14,6 +14,7 @@ pytest_plugins = ["tests.simulator.plugin"]
 def pytest_addoption(parser):
     best = "cuda" if torch.cuda.is_available() else "cpu"
     parser.addoption("--device", default=best, help="the torch device of the operator cases")
+    parser.addoption("--thorough", action="store_true", help="add slow cases; always use Inductor")
 
 
 def _backend(config):
@@ -24,6 +25,8 @@ def _backend(config):
 
 def pytest_runtest_setup(item):
     on_host = item.config.getoption("device") == "cpu"
+    if item.get_closest_marker("thorough") and not item.config.getoption("thorough"):
+        pytest.skip("needs --thorough")
     if item.get_closest_marker("gpu") and on_host:
         pytest.skip("needs a GPU that torch supports")
     if item.get_closest_marker("large") and on_host and _backend(item.config) != "cpu":

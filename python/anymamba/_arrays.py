@@ -57,7 +57,11 @@ def empty_like(array: Array) -> Array:
 
 
 def wants_gradient(*arrays: Array | None) -> bool:
-    """Whether autograd is recording and one of ``arrays`` requires a gradient."""
+    """Whether the call must go through an autograd function.
+
+    It must if one of ``arrays`` requires a gradient, and under vmap or forward-mode
+    differentiation, which those functions serve or refuse.
+    """
     if isinstance(arrays[0], ndarray) and "torch" not in sys.modules:
         return False
     import torch
@@ -66,7 +70,9 @@ def wants_gradient(*arrays: Array | None) -> bool:
         for array in arrays:
             if isinstance(array, torch.Tensor) and array.requires_grad:
                 return True
-    return False
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def _not_an_array(caller: str, name: str, value: Any) -> TypeError:

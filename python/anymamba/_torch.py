@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from anymamba import _core
+from anymamba._vmap import call_for_each, is_mapped
 
 _LIBRARY = torch.library.Library("anymamba", "DEF")
 
@@ -22,9 +23,28 @@ def _schema(name: str, parameters: list[tuple[str, str, bool]]) -> str:
     return f"{name}({', '.join(fields)}) -> ()"
 
 
+class _Untrainable(torch.autograd.Function):
+    """Marks an output, so that a backward pass through it raises."""
+
+    @staticmethod
+    def forward(ctx: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RuntimeError("an exported anymamba operator has no gradient: train the module itself")
+
+
 def _register(name: str, parameters: list[tuple[str, str, bool]]) -> Callable[..., None]:
     def run(caller: str, *arguments: Any) -> None:
         _core.run(name, caller, arguments, True)
+        # Our autograd functions call with recording off. An exported program has lost them.
+        if torch.is_grad_enabled() and name.endswith("_forward"):
+            trained = [value for value in arguments if getattr(value, "requires_grad", False)]
+            for (_, kind, _), value in zip(parameters, arguments, strict=False):
+                if trained and kind == "out" and value is not None:
+                    _Untrainable.apply(value, *trained)
 
     _LIBRARY.define(_schema(name, parameters), tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
@@ -32,7 +52,8 @@ def _register(name: str, parameters: list[tuple[str, str, bool]]) -> Callable[..
     return getattr(torch.ops.anymamba, name).default
 
 
-_OPERATORS = {name: _register(name, parameters) for name, parameters in _core.operators()}
+_PARAMETERS = dict(_core.operators())
+_OPERATORS = {name: _register(name, parameters) for name, parameters in _PARAMETERS.items()}
 
 
 def _is_observed() -> bool:
@@ -46,7 +67,23 @@ def _is_observed() -> bool:
     )
 
 
+def _launch_for_each(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
+    """Under vmap. Each element of the map needs its own copy of whatever is written."""
+    if any(map(is_mapped, arguments)):
+        for (name, kind, _), value in zip(_PARAMETERS[operator], arguments, strict=True):
+            if kind == "out" and value is not None and not is_mapped(value):
+                raise ValueError(
+                    f"{caller}: under vmap, the input and each tensor that is updated in place "
+                    f"must be mapped, got an unmapped {name}"
+                )
+    call_for_each(lambda *values: launch(operator, caller, values), arguments)
+
+
 def launch(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
     """Call Rust directly when nothing needs the dispatcher, which costs several microseconds."""
-    if _is_observed() or not _core.run(operator, caller, arguments, False):
+    if not _is_observed() and _core.run(operator, caller, arguments, False):
+        return
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        _launch_for_each(operator, caller, arguments)
+    else:
         _OPERATORS[operator](caller, *arguments)

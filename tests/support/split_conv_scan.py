@@ -40,9 +40,10 @@ def mixer_block(
     mlp = (zxbcdt.shape[2] - inner - channels - nheads) // 2
     z0, x0, z, xBC, dt = zxbcdt.split([mlp, mlp, inner, channels, nheads], -1)
     ids = torch.zeros(zxbcdt.shape[:2]) if seq_idx is None else seq_idx
+    runs = (ids != ids.roll(1, 1)).cumsum(1)
     convolved = 0 if conv1d_bias is None else conv1d_bias
     for lag in range(width):
-        counts = (ids.roll(lag, 1) == ids) & (torch.arange(ids.shape[1]) >= lag)
+        counts = (runs.roll(lag, 1) == runs) & (torch.arange(ids.shape[1]) >= lag)
         convolved = convolved + xBC.roll(lag, 1) * counts[..., None] * conv1d_weight[:, -1 - lag]
     convolved = F.silu(convolved) if activation else convolved
     x, B, C = convolved.split([inner, ngroups * dstate, ngroups * dstate], -1)

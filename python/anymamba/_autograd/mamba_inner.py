@@ -9,14 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymamba._arrays import product_dtype, wants_gradient
+from anymamba._arrays import wants_gradient
 from anymamba._autograd.guards import Function, first_order
-from anymamba._native import renaming
 from anymamba._ops.conv import conv_backward, conv_forward
 from anymamba._ops.mamba_inner_steps import InnerArguments
 from anymamba._ops.scan import ScanInputs, empty_checkpoints, scan_backward, scan_forward
-
-_CONV_NAMES = {"x": "xz", "weight": "conv1d_weight", "bias": "conv1d_bias"}
 
 
 def _matrix(tokens: Tensor) -> Tensor:
@@ -51,8 +48,7 @@ def _scan_inputs(
     projection, expansion = arguments.x_proj_weight, arguments.delta_proj_weight
     u = _empty(x, x.shape[1], x.stride(1) == 1, projection.dtype)
     weight = arguments.conv1d_weight.flatten(1)
-    convolution = (caller, x.to(u.dtype), weight, arguments.conv1d_bias, True)
-    renaming(_CONV_NAMES, conv_forward, *convolution, out=u)
+    conv_forward(caller, x.to(u.dtype), weight, arguments.conv1d_bias, True, out=u)
     if features is None:
         features = _product(projection, _matrix(u), u)
     rank, dstate = expansion.shape[1], arguments.A.shape[1]
@@ -125,9 +121,6 @@ class _Inner(Function):
 
 def run(caller: str, arguments: InnerArguments) -> Tensor:
     """The block, with projected ``B`` and ``C`` and a real ``A``."""
-    dtype = product_dtype(arguments.xz, arguments.xz.dtype)
-    projections = [None if value is None else value.to(dtype) for value in arguments[3:7]]
-    arguments = InnerArguments._make((*arguments[:3], *projections, *arguments[7:]))
     if wants_gradient(*arguments[:-1]):
         return _Inner.apply(caller, *arguments)
     return _forward(caller, arguments, False)[0]

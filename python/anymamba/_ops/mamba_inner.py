@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from anymamba._arrays import expect_shape, shape_of
+from anymamba._arrays import expect_shape, product_dtype, shape_of
+from anymamba._native import renaming
 from anymamba._ops.conv import causal_conv1d_fn
 from anymamba._ops.scan import selective_scan_fn
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from anymamba._ops.mamba_inner_steps import InnerArguments
 
 _CALLER = "mamba_inner_fn"
+_NAMES = {"x": "xz", "weight": "conv1d_weight", "bias": "conv1d_bias"}
+_NAMES |= {"causal_conv1d_fn": _CALLER, "selective_scan_fn": _CALLER}
 
 
 def _check(arguments: "InnerArguments", projected: int) -> None:
@@ -106,9 +109,13 @@ def mamba_inner_fn(
         *(out_proj_bias, A, D, delta_bias, bool(delta_softplus)),
     )
     _check(arguments, projected=(B is None) + (C is None))
+    dtype = product_dtype(xz, xz.dtype)
+    projections = [None if value is None else value.to(dtype) for value in arguments[3:7]]
+    arguments = steps.InnerArguments(*arguments[:3], *projections, *arguments[7:])  # type: ignore[call-arg]
     given, biases = (B, C), (B_proj_bias, C_proj_bias)
     norms = steps.Norms(b_rms_weight, c_rms_weight, dt_rms_weight, b_c_dt_rms_eps)
     is_plain = all(option is None for option in (*given, *biases, *norms[:3]))
     if is_plain and checkpoint_lvl == 1 and not A.is_complex():
-        return fused.run(_CALLER, arguments)
-    return steps.compose(causal_conv1d_fn, selective_scan_fn, arguments, given, biases, norms)
+        return renaming(_NAMES, fused.run, _CALLER, arguments)
+    operators = (causal_conv1d_fn, selective_scan_fn)
+    return renaming(_NAMES, steps.compose, *operators, arguments, given, biases, norms)

@@ -62,6 +62,11 @@ def empty_state(inputs: ScanInputs) -> Array:
 
 def empty_checkpoints(inputs: ScanInputs) -> Array | None:
     """Room for the states that backward starts from, or None if it is to compute them."""
+    import torch
+
+    # An exported program has no backward pass, and must take any length.
+    if hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting():
+        return None
     batch, dim, seqlen = inputs.u.shape
     floats = (inputs.A.shape[1] + 3) // 4 * 4 * (2 if _is_complex(inputs.A) else 1)
     if floats > _MOST_CHECKPOINTED_FLOATS or seqlen <= _CHECKPOINT_STEPS:

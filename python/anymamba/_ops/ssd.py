@@ -1,7 +1,6 @@
 """The Mamba-2 chunk scan."""
 
 import math
-import operator
 from typing import Any
 
 from numpy import ndarray
@@ -29,9 +28,9 @@ def checked_limits(
     caller: str, chunk_size: int, dt_limit: tuple[float, float], state_dtype: Any
 ) -> tuple[float, float]:
     """Check the options that do not reach Rust as they are, and return the ends of ``dt_limit``."""
-    if not hasattr(chunk_size, "__index__"):
+    if not isinstance(chunk_size, int) and not hasattr(chunk_size, "__index__"):
         raise TypeError(f"{caller}: chunk_size must be an integer, got {chunk_size!r}")
-    if operator.index(chunk_size) < 1:
+    if chunk_size < 1:
         raise ValueError(f"{caller}: chunk_size must be positive, got {chunk_size}")
     if state_dtype is not None and _dtype_name(state_dtype) not in _FLOATS:
         raise TypeError(f"{caller}: state_dtype must be {' or '.join(_FLOATS)}, got {state_dtype}")
