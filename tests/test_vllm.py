@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import logging
 import sys
 
 import pytest
@@ -117,9 +116,8 @@ def test_nothing_happens_unless_asked(install, monkeypatch, value):
 @pytest.mark.parametrize("version", ["0.32.0+cpu", "0.33.0", "0.34.1rc1", "0.35.0"])
 def test_layers_get_our_functions_whenever_they_are_imported(install, caplog, version):
     mixer = install(version)
-    with caplog.at_level(logging.INFO):
-        _vllm.register()
-        _vllm.register()
+    _vllm.register()
+    _vllm.register()
     (line,) = caplog.messages
     assert "anymamba" in line and version in line
 

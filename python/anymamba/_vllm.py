@@ -38,7 +38,7 @@ _BLOCK_PARAMETERS = {
     "causal_conv1d_update": _BLOCKS,
 }
 
-_logger = logging.getLogger("vllm.plugins.anymamba")  # vLLM prints only its own loggers
+_logger = logging.getLogger("vllm.plugins.anymamba")
 
 
 def register() -> None:
@@ -58,7 +58,8 @@ def _rebind(vllm: ModuleType) -> None:
             for name, theirs, ours in replacements:
                 if vars(module).get(name) is theirs:
                     setattr(module, name, ours)
-    _logger.info("anymamba %s runs the Mamba kernels of vLLM %s", __version__, vllm.__version__)
+    # vLLM sets up its logging after it loads plugins, and until then only warnings are printed.
+    _logger.warning("anymamba %s runs the Mamba kernels of vLLM %s", __version__, vllm.__version__)
 
 
 def _refusal(version: str, reason: str) -> RuntimeError:

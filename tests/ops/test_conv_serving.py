@@ -52,7 +52,7 @@ def check_prefill(x, pool, options, lengths, slots, resumes, null=0):
         null_block_id=null,
     )
     spans = itertools.starmap(slice, itertools.pairwise(bounds.tolist()))
-    for span, slot, resumed in zip(spans, slots, resumes, strict=True):
+    for span, slot, resumed in zip(spans, slots, resumes, strict=False):
         if 0 < slot < len(pool):
             state, tokens = expected[slot, :, :history], exact(x[:, span].to(pool.dtype))
             wanted, stream = continued(state * resumed, tokens, options)
@@ -100,6 +100,11 @@ def test_mixed_prompts(device, seed):
     resumes = [rng.random() < 0.6 for _ in range(count)]
     x = laid_out(x, rng.choice([(1, 0), (1, 0), (0, 1)]), pad=rng.choice([0, 2]))
     check_prefill(x, pool, filters(device, dim, width), lengths, slots, resumes, null)
+
+
+def test_tables_may_have_rows_to_spare(device):
+    x, pool = torch.randn(9, 8).to(device, torch.bfloat16).T, new_pool(device, 4, 8, 3)
+    check_prefill(x, pool, filters(device, 8, 4), [2, 7], [2, 1, 3], [True, False, True])
 
 
 def test_prompts_are_rounded_to_a_narrower_pool(device):

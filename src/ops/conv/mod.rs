@@ -111,9 +111,16 @@ impl Operator for ConvServePrefill {
         let filter = Filter::new(tokens.dim, self.weight, self.bias, self.silu)?;
         let padding = [self.pad_slot_id, self.null_block_id];
         let pool = self.conv_states;
-        let slots = Slots::of_pool(&pool, &filter, tokens.sequences, self.cache_indices, padding)?;
+        // vLLM's own tests pass tables with rows to spare.
+        let [indices, resumes] = [self.cache_indices, self.has_initial_state].map(|table| {
+            table.map(|table| match table.shape() {
+                [rows] if *rows > tokens.sequences => table.narrow(0, 0..tokens.sequences),
+                _ => table,
+            })
+        });
+        let slots = Slots::of_pool(&pool, &filter, tokens.sequences, indices, padding)?;
         let flags = |flags: Tensor| flags.expect_flags("sequences", &[tokens.sequences]);
-        let resumes = self.has_initial_state.map(flags).transpose()?;
+        let resumes = resumes.map(flags).transpose()?;
         let history = pool.narrow(2, 0..filter.history());
         Ok(Forward {
             stream: Stream { tokens, initial: resumes.and(Some(history)), resumes, slots },
