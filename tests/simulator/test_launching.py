@@ -1,18 +1,16 @@
 """How the package drives HIP, against the test double: devices, streams, capture and failures."""
 
-import ctypes
 import threading
 
 import pytest
 import torch
 
-from anymamba import _core, causal_conv1d_fn
+from anymamba import causal_conv1d_fn
 from anymamba._ops.skinny_linear import skinny_linear
 from tests.support import hip
 
 from .machine import core
 
-_GLOBAL_CAPTURE = 0
 _OUT_OF_MEMORY, _LAUNCH_FAILURE = 2, 719
 
 
@@ -26,30 +24,9 @@ def conv_backward():
     causal_conv1d_fn(x, weight).backward(torch.randn_like(x))
 
 
-class Replay:
-    """The last native call that ``work`` makes on the first card, again on `RocmTensor`s."""
-
-    def __init__(self, machine, work, ordinal):
-        run = _core.run
-
-        def record(operator, caller, arguments, dispatched):
-            self.operator, self.expected = operator, arguments
-            self.arguments = [
-                hip.RocmTensor(value, ordinal) if torch.is_tensor(value) else value
-                for value in arguments
-            ]
-            return run(operator, caller, arguments, dispatched)
-
-        with pytest.MonkeyPatch.context() as patch, machine.computing_on(machine.devices["hip"][0]):
-            patch.setattr(_core, "run", record)
-            work()
-
-    def launch(self):
-        _core.run(self.operator, "replay", tuple(self.arguments), True)
-
-    def is_done(self):
-        pairs = zip(self.arguments, self.expected, strict=True)
-        return all(ours.cpu().equal(theirs) for ours, theirs in pairs if torch.is_tensor(theirs))
+def recorded(machine, work, ordinal):
+    with machine.computing_on(machine.devices["hip"][0]):
+        return hip.Replay(work, ordinal)
 
 
 @pytest.fixture
@@ -61,7 +38,7 @@ def last_device(machine):
 
 
 def test_a_call_runs_on_its_tensors_device_and_stream(machine, last_device):
-    replay = Replay(machine, linear, last_device)
+    replay = recorded(machine, linear, last_device)
     with hip.side_stream(0) as others, hip.side_stream(last_device) as own:
         replay.launch()
         assert hip.current_device() == 0
@@ -72,7 +49,7 @@ def test_a_call_runs_on_its_tensors_device_and_stream(machine, last_device):
 
 
 def test_another_thread_gets_its_own_device_back(machine, last_device):
-    replay, seen = Replay(machine, linear, 0), []
+    replay, seen = recorded(machine, linear, 0), []
 
     def work():
         with hip.on_device(last_device):
@@ -87,23 +64,19 @@ def test_another_thread_gets_its_own_device_back(machine, last_device):
 
 
 def test_tensors_on_two_devices_are_refused(machine, last_device):
-    replay = Replay(machine, linear, 0)
+    replay = recorded(machine, linear, 0)
     replay.arguments[1] = hip.RocmTensor(replay.expected[1], last_device)
     with pytest.raises(ValueError, match=rf"weight must be on \w+:0.*{last_device}"):
         replay.launch()
 
 
 def test_a_first_call_may_come_during_capture(machine, last_device):
-    replay, graph = Replay(machine, conv_backward, last_device), ctypes.c_void_p()
+    replay = recorded(machine, conv_backward, last_device)
     with hip.side_stream(last_device) as stream:
-        hip.call("hipStreamBeginCapture", stream, _GLOBAL_CAPTURE)
-        try:
-            replay.launch()
-        finally:
-            hip.call("hipStreamEndCapture", stream, ctypes.byref(graph))
+        graph = hip.capture(stream, replay.launch)
         hip.call("hipStreamSynchronize", stream)
         assert not replay.is_done()
-        hip.call("hipGraphLaunch", hip.create("hipGraphInstantiate", graph, None, None, 0), stream)
+        hip.call("hipGraphLaunch", graph, stream)
         hip.call("hipStreamSynchronize", stream)
     assert replay.is_done()
 
@@ -116,7 +89,7 @@ def test_a_first_call_may_come_during_capture(machine, last_device):
     ],
 )
 def test_a_failed_call_leaves_nothing_behind(machine, last_device, status, error, message):
-    replay = Replay(machine, linear, 0)
+    replay = recorded(machine, linear, 0)
     allocations = core().am_sim_count_allocations()
     core().am_sim_fail_once(status)
     with machine.computing_on(machine.devices["hip"][0]), pytest.raises(error, match=message):

@@ -5,13 +5,14 @@ import ctypes
 import functools
 from ctypes import POINTER, byref, c_int, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_void_p
 
+import pytest
 import torch
 
 from anymamba import _core
 
 _TO_DEVICE, _TO_HOST = 1, 2
 _NON_BLOCKING = 1
-_RELAXED_CAPTURE = 2
+_GLOBAL_CAPTURE, _RELAXED_CAPTURE = 0, 2
 _DL_ROCM = 10
 
 
@@ -62,6 +63,17 @@ def side_stream(ordinal=0):
     finally:
         del _current_streams[ordinal]
         call("hipStreamDestroy", stream)
+
+
+def capture(stream, work):
+    """An executable graph of what ``work`` puts on ``stream``."""
+    graph = c_void_p()
+    call("hipStreamBeginCapture", stream, _GLOBAL_CAPTURE)
+    try:
+        work()
+    finally:
+        call("hipStreamEndCapture", stream, byref(graph))
+    return create("hipGraphInstantiate", graph, None, None, c_size_t(0))
 
 
 class _DLTensor(ctypes.Structure):
@@ -147,3 +159,29 @@ class RocmTensor:
             call("hipMemcpy", c_void_p(storage.data_ptr()), self._address, self._bytes, _TO_HOST)
         layout = self.host.storage_offset(), self.host.shape, self.host.stride()
         return self.host.new_empty(0).set_(storage, *layout)
+
+
+class Replay:
+    """The last native call that ``work`` makes on host tensors, again on `RocmTensor`s."""
+
+    def __init__(self, work, ordinal=0):
+        run = _core.run
+
+        def record(operator, caller, arguments, dispatched):
+            self.operator, self.expected = operator, arguments
+            self.arguments = [
+                RocmTensor(value, ordinal) if torch.is_tensor(value) else value
+                for value in arguments
+            ]
+            return run(operator, caller, arguments, dispatched)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_core, "run", record)
+            work()
+
+    def launch(self):
+        _core.run(self.operator, "replay", tuple(self.arguments), True)
+
+    def is_done(self):
+        pairs = zip(self.arguments, self.expected, strict=True)
+        return all(ours.cpu().equal(theirs) for ours, theirs in pairs if torch.is_tensor(theirs))
