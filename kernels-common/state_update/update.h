@@ -212,6 +212,13 @@ struct Lane {
     write_out(token, (sum + step.skip) * step.gate);
   }
 
+  // This very lane, since `nth` is below 2^31. The compiler cannot tell, and so does not work out
+  // every address ahead of a loop that mostly runs once, which would spill the state.
+  AM_DEVICE Lane anew(u32 nth) const {
+    const u32 zero = nth >> 31;
+    return {p, sequence, head + zero, tile + zero, lane + zero};
+  }
+
   AM_DEVICE void run() const {
     const i64 source = sequence.source();
     if (source == Sequence::kNoSlot || sequence.count == 0) {
@@ -234,9 +241,9 @@ struct Lane {
       AM_UNROLL for (int k = 0; k < PIECES; ++k) stored[r][k].widen(p.state, state[r] + k * PIECE);
     }
     AM_NO_UNROLL for (u32 nth = 0;;) {
-      advance(sequence.first + nth, step, state);
+      anew(nth).advance(sequence.first + nth, step, state);
       if (++nth == sequence.count) return;
-      read_step(nth, step);
+      anew(nth).read_step(nth, step);
     }
   }
 };

@@ -93,19 +93,19 @@ macro_rules! instances {
 
 // In order of preference: piece, pieces, activations, streamed, largest blocks on a multiprocessor.
 static FORWARD: [Instance; 6] = instances! { forward, NormForwardParams:
-    8, 1, k16, false, 3;
+    8, 1, k16, false, 2;
     8, 2, k16, false, 2;
-    4, 2, kAny, false, 3;
+    4, 2, kAny, false, 2;
     4, 4, kAny, false, 2;
-    4, 4, kAny, true, 2;
+    4, 4, kAny, true, 1;
     1, 4, kAny, true, 2;
 };
 static BACKWARD: [Instance; 6] = instances! { backward, NormBackwardParams:
-    8, 1, k16, false, 2;
+    8, 1, k16, false, 1;
     8, 2, k16, false, 1;
-    4, 2, kAny, false, 2;
+    4, 2, kAny, false, 1;
     4, 4, kAny, false, 1;
-    4, 2, kAny, true, 2;
+    4, 2, kAny, true, 1;
     1, 4, kAny, true, 2;
 };
 

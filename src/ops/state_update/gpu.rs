@@ -90,7 +90,7 @@ macro_rules! instances {
 
 // In order of preference: piece, pieces, rows, state, tied, blocks on a multiprocessor.
 instances! {
-    TIED_HALF: 8, 1, 4, k16, true, 6;
+    TIED_HALF: 8, 1, 4, k16, true, 5;
     TIED_FLOAT: 4, 1, 4, k32, true, 8;
     TIED_LONG: 4, 2, 2, k32, true, 8;
     TALL: 4, 1, 2, kAny, false, 8;
