@@ -108,10 +108,15 @@ def expect_shape(
     if shape is not None and tuple(array.shape) != tuple(shape):
         got = tuple(array.shape)
         raise ValueError(f"{caller}: {name} must have shape {tuple(shape)}, got {got}")
+    expect_beside(caller, name, array, like)
+    return array
+
+
+def expect_beside(caller: str, name: str, array: Array, like: Array) -> None:
+    """Require ``array`` on ``like``'s device: torch's products let a meta tensor pass."""
     place, expected = (getattr(each, "device", "cpu") for each in (array, like))
     if place != expected:
         raise ValueError(f"{caller}: {name} must be on {expected!r}, got {place!r}")
-    return array
 
 
 def as_rows(caller: str, like: Array, **arrays: Array | None) -> list[Any]:

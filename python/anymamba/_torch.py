@@ -1,10 +1,10 @@
 """The Rust operators as torch operators, for compilation, tracing and tensor subclasses.
 
 Each is registered as ``anymamba::<name>``, from the parameter list that Rust declares. It returns
-nothing and mutates its outputs, so its fake version has nothing to do.
+nothing and mutates its outputs, so its fake version only compares devices.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -42,13 +42,20 @@ def _register(name: str, parameters: list[tuple[str, str, bool]]) -> Callable[..
         # Our autograd functions call with recording off. An exported program has lost them.
         if torch.is_grad_enabled() and name.endswith("_forward"):
             trained = [value for value in arguments if getattr(value, "requires_grad", False)]
-            for (_, kind, _), value in zip(parameters, arguments, strict=False):
-                if trained and kind == "out" and value is not None:
-                    _Untrainable.apply(value, *trained)
+            for _, tensor in _written(name, arguments) if trained else ():
+                _Untrainable.apply(tensor, *trained)
+
+    def fake(caller: str, *arguments: Any) -> None:
+        # One meta tensor among real ones leads here too, and nothing would be computed.
+        device = arguments[0].device
+        for (parameter, _, _), value in zip(parameters, arguments, strict=False):
+            if isinstance(value, torch.Tensor) and value.device != device:
+                expected = f"be on {device}, as {parameters[0][0]} is"
+                raise ValueError(f"{caller}: {parameter} must {expected}, got {value.device}")
 
     _LIBRARY.define(_schema(name, parameters), tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"anymamba::{name}", lambda *arguments: None, lib=_LIBRARY)
+    torch.library.register_fake(f"anymamba::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.anymamba, name).default
 
 
@@ -67,11 +74,17 @@ def _is_observed() -> bool:
     )
 
 
+def _written(operator: str, arguments: tuple[Any, ...]) -> Iterator[tuple[str, torch.Tensor]]:
+    for (name, kind, _), value in zip(_PARAMETERS[operator], arguments, strict=False):
+        if kind == "out" and isinstance(value, torch.Tensor):
+            yield name, value
+
+
 def _launch_for_each(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
     """Under vmap. Each element of the map needs its own copy of whatever is written."""
     if any(map(is_mapped, arguments)):
-        for (name, kind, _), value in zip(_PARAMETERS[operator], arguments, strict=True):
-            if kind == "out" and value is not None and not is_mapped(value):
+        for name, tensor in _written(operator, arguments):
+            if not is_mapped(tensor):
                 raise ValueError(
                     f"{caller}: under vmap, the input and each tensor that is updated in place "
                     f"must be mapped, got an unmapped {name}"
@@ -81,9 +94,14 @@ def _launch_for_each(operator: str, caller: str, arguments: tuple[Any, ...]) -> 
 
 def launch(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
     """Call Rust directly when nothing needs the dispatcher, which costs several microseconds."""
-    if not _is_observed() and _core.run(operator, caller, arguments, False):
-        return
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
-        _launch_for_each(operator, caller, arguments)
-    else:
-        _OPERATORS[operator](caller, *arguments)
+    if not _is_observed():
+        if _core.run(operator, caller, arguments, False):
+            return
+        # torch resolves such a view for reading, but fails to write one back.
+        for name, tensor in _written(operator, arguments):
+            if tensor.is_neg() or tensor.is_conj():
+                got = "a lazily negated or conjugated view"
+                raise ValueError(f"{caller}: {name} must hold its own values, got {got}")
+    elif not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        return _launch_for_each(operator, caller, arguments)
+    _OPERATORS[operator](caller, *arguments)

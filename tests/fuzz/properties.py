@@ -15,8 +15,8 @@ from tests.support.calls import tensors_of
 from tests.support.tensors import exact, with_gradients
 
 KINDS = OPERATORS + SERVING
-# For one stage's results and gradients. These tests look for wrong terms among a handful of values, which
-# may cancel; those in tests/ops hold the rounding to tighter limits.
+# For one stage's results and gradients. These tests look for wrong terms among a handful of values,
+# which may cancel; those in tests/ops hold the rounding to tighter limits.
 _LIMITS = {torch.float16: (1e-3, 2e-3), torch.bfloat16: (8e-3, 1.6e-2)}
 _FLOAT32 = (1e-5, 1e-4)
 
@@ -42,7 +42,8 @@ def check(seed, device):
         name = draw.choice(list(tensors))
         try:
             _run(case, arguments | {name: _spoiled(arguments[name], draw)}, draw)
-            kind = "spoiled, but still valid"
+            # It may be another call now, which updates other tensors.
+            return "spoiled, but still valid"
         except (TypeError, ValueError) as error:
             assert f"{case.function.__name__}: " in str(error), f"unclear: {error!r}"
             kind, old_values = "refused", {}

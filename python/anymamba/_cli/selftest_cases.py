@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import anymamba
+from anymamba import serving
 from anymamba._cli import workloads
 from anymamba._cli.calls import Call
 from anymamba._cli.workloads import WIDTH, Inputs, describe
@@ -29,6 +30,7 @@ def cases(device: torch.device) -> Iterator[Call]:
         yield _varlen_states(draw.without_gradients())
         yield workloads.selective_scan(draw, 1, 4, 300)
         yield workloads.selective_scan(draw, 2, 70, 19)
+        yield _packed(draw, workloads.selective_scan(draw, 1, 6, 45))
         yield workloads.chunk_scan(draw, 1, 150, 2, headdim=32, dstate=32)
         yield workloads.selective_state_update(draw, 2, 70, 16)
         yield workloads.selective_state_update(draw, 2, 16, 128, nheads=3)
@@ -36,6 +38,7 @@ def cases(device: torch.device) -> Iterator[Call]:
         yield workloads.residual_norm(draw, 9, 77, is_rms_norm=False)
         yield workloads.gated_norm(draw, 5, 528, groups=2)
         yield _gated_layer_norm(draw)
+        yield from _served(draw.without_gradients())
         yield _attention(draw.without_gradients())
         if dtype != torch.float32:
             yield _linear(draw.without_gradients())
@@ -51,6 +54,57 @@ def _with_states(draw: Inputs, call: Call) -> Call:
     batch, dim, _ = call.arguments["x"].shape
     states = {"initial_states": draw.activation(batch, dim, WIDTH - 1), "return_final_states": True}
     return dataclasses.replace(call, arguments=call.arguments | states)
+
+
+def _packed(draw: Inputs, call: Call) -> Call:
+    packing = {"cu_seqlens": draw.indices([0, 3, 3, 41]), "return_last_state": True}
+    return dataclasses.replace(
+        call, shape=f"{call.shape}, packed", arguments=call.arguments | packing
+    )
+
+
+def _served(draw: Inputs) -> Iterator[Call]:
+    """One request that resumes from slot 2 of a pool, and leaves the other slots alone."""
+    dim, seqlen = 24, 37
+    shape = describe(dim=dim, seqlen=seqlen, served=True)
+    filters = {"weight": draw.parameter(dim, WIDTH), "bias": None, "activation": "silu"}
+    request = {
+        "query_start_loc": draw.indices([0, seqlen]),
+        "cache_indices": draw.indices([2]),
+        "has_initial_state": draw.indices([1]),
+    }
+
+    def own(arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if name not in request}
+
+    def prefill(x: Tensor, conv_states: Tensor, **rest: Any) -> Tensor:
+        return conv.causal_conv1d_update_ref(x[None], conv_states[2:], **own(rest))[0]
+
+    def decode(x: Tensor, conv_state: Tensor, conv_state_indices: Tensor, **rest: Any) -> Tensor:
+        return conv.causal_conv1d_update_ref(x, conv_state[2:], **rest)
+
+    def scanned(ssm_states: Tensor, **rest: Any) -> Tensor:
+        out, ssm_states[2:] = scan.selective_scan_ref(
+            **own(rest), initial_state=ssm_states[2:], return_last_state=True
+        )
+        return out
+
+    arguments = {
+        "x": draw.activation(dim, seqlen, transposed=True),
+        "conv_states": draw.activation(3, dim, WIDTH - 1),
+    }
+    yield Call(
+        serving.causal_conv1d_fn, prefill, shape, arguments | filters | request, ("conv_states",)
+    )
+    arguments = {
+        "x": draw.activation(1, dim, seqlen),
+        "conv_state": draw.activation(3, dim, WIDTH - 1),
+        "conv_state_indices": draw.indices([2]),
+    }
+    yield Call(serving.causal_conv1d_update, decode, shape, arguments | filters, ("conv_state",))
+    arguments = workloads.selective_scan(draw, 1, dim, seqlen).arguments
+    arguments |= request | {"ssm_states": draw.parameter(3, dim, 16)}
+    yield Call(serving.selective_scan_fn, scanned, shape, arguments, ("ssm_states",))
 
 
 def _varlen_states(draw: Inputs) -> Call:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from anymamba._arrays import expect_shape, product_dtype, shape_of
+from anymamba._arrays import expect_beside, expect_shape, product_dtype, shape_of
 from anymamba._native import renaming
 from anymamba._ops.conv import causal_conv1d_fn
 from anymamba._ops.scan import selective_scan_fn
@@ -27,6 +27,7 @@ def _check(arguments: "InnerArguments", projected: int) -> None:
             raise TypeError(f"{_CALLER}: {name} must be a torch tensor, got {type(value).__name__}")
         if name != "A" and not value.is_floating_point():
             raise TypeError(f"{_CALLER}: {name} must be a float tensor, got {value.dtype}")
+        expect_beside(_CALLER, name, value, arguments.xz)
 
     def expect(name: str, axes: str, holds: bool) -> None:
         if not holds:

@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anymamba._arrays import Array, empty, product_dtype, shape_of, wants_gradient
+from anymamba._arrays import (
+    Array,
+    empty,
+    expect_beside,
+    expect_shape,
+    product_dtype,
+    shape_of,
+    wants_gradient,
+)
 from anymamba._native import launch, renaming
 from anymamba._ops.conv import conv_forward
 from anymamba._ops.gated_norm import gated_norm_forward
@@ -161,8 +169,9 @@ def _projection(zxbcdt: Array, features: int, weight: Array, bias: Any) -> tuple
             f"{NAME}: outproj_weight must be a float matrix (out_features, {features}), got "
             f"{weight.dtype} {(rows, columns)}; leave a quantised layer out, and apply it after"
         )
-    if bias is not None and tuple(shape_of(NAME, "outproj_bias", bias, f"({rows})", 1)) != (rows,):
-        raise ValueError(f"{NAME}: outproj_bias must have shape ({rows}), got {tuple(bias.shape)}")
+    expect_beside(NAME, "outproj_weight", weight, zxbcdt)
+    if bias is not None:
+        expect_shape(NAME, "outproj_bias", bias, zxbcdt, (rows,))
     if isinstance(zxbcdt, np.ndarray):
         return weight, bias
     weight = weight.to(product_dtype(zxbcdt, weight.dtype))

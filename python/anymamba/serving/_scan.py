@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from anymamba._arrays import shape_of
-from anymamba._native import launch
+from anymamba._native import launch, renaming
+
+_OVER_Z, _OVER_DELTA = {"overwritten": "z"}, {"overwritten": "delta"}
 
 
 def selective_scan_fn(
@@ -62,9 +64,9 @@ def selective_scan_fn(
         u, delta, B, C, z = map(_batched, (u, delta, B, C, z))
     # The operator reads what it overwrites: torch.compile cannot pass one tensor as two arguments.
     overwritten, other = (delta, None) if z is None else (z, delta)
-    launch(
-        "scan_serve",
-        caller,
+    renaming(
+        _OVER_DELTA if z is None else _OVER_Z,
+        *(launch, "scan_serve", caller),
         *(u, ssm_states, overwritten, other, A, B, C, D, delta_bias, bool(delta_softplus)),
         *(query_start_loc, cache_indices, has_initial_state, null_block_id, block_size),
         *(block_idx_first_scheduled_token, block_idx_last_scheduled_token, initial_state_idx),
