@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 from ctypes import POINTER, byref, c_int, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_void_p
 
 import pytest
@@ -68,6 +69,7 @@ def side_stream(ordinal=0):
 def capture(stream, work):
     """An executable graph of what ``work`` puts on ``stream``."""
     graph = c_void_p()
+    gc.collect()  # freeing a tensor would end the capture
     call("hipStreamBeginCapture", stream, _GLOBAL_CAPTURE)
     try:
         work()
@@ -119,13 +121,15 @@ class RocmTensor:
 
     __dlpack_c_exchange_api__ = _new_capsule(_TABLE, _CAPSULE_NAME, None)
 
-    def __init__(self, host, ordinal=0):
+    def __init__(self, host, ordinal=0, copy=True):
         self.host, self.ordinal, self._scratch = host.detach(), ordinal, []
         storage = host.untyped_storage()
         self._bytes = c_size_t(storage.nbytes())
         with on_device(ordinal):
             self._address = create("hipMalloc", self._bytes)
-            call("hipMemcpy", self._address, c_void_p(storage.data_ptr()), self._bytes, _TO_DEVICE)
+            if copy:
+                source = c_void_p(storage.data_ptr())
+                call("hipMemcpy", self._address, source, self._bytes, _TO_DEVICE)
         axes = c_int64 * host.ndim
         self.description = _DLTensor(
             *(self.data_ptr(), _DL_ROCM, ordinal, host.ndim),
@@ -148,7 +152,7 @@ class RocmTensor:
         """Kept with this tensor, in place of an allocator that frees in stream order."""
         mode = c_int(_RELAXED_CAPTURE)  # as torch's allocator does, to allocate during a capture
         call("hipThreadExchangeStreamCaptureMode", byref(mode))
-        self._scratch.append(RocmTensor(self.host.new_empty(elements), self.ordinal))
+        self._scratch.append(RocmTensor(self.host.new_empty(elements), self.ordinal, copy=False))
         call("hipThreadExchangeStreamCaptureMode", byref(mode))
         return self._scratch[-1]
 
