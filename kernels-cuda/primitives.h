@@ -29,13 +29,19 @@ AM_DEVICE i32 thread_index() { return i32(threadIdx.x); }
 
 template <class T>
 AM_DEVICE T* shared_memory() {
-  extern __shared__ __align__(128) u8 dynamic_shared[];
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
 AM_DEVICE void barrier() { __syncthreads(); }
 AM_DEVICE void wave_barrier() { __syncwarp(); }
-AM_DEVICE i32 uniform(i32 value) { return value; }
+AM_DEVICE i32 uniform(i32 value) { return __shfl_sync(0xffffffffu, value, 0); }
+
+// The same value, but what is computed from it is computed again here rather than kept in registers.
+AM_DEVICE i32 afresh(i32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 namespace lanes {
 
@@ -89,6 +95,7 @@ AM_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 AM_DEVICE float abs(float x) { return ::fabsf(x); }
 AM_DEVICE float min(float a, float b) { return ::fminf(a, b); }
 AM_DEVICE float max(float a, float b) { return ::fmaxf(a, b); }
+AM_DEVICE u32 upper_halves(u32 lo, u32 hi) { return __byte_perm(lo, hi, 0x7632); }
 AM_DEVICE u32 mul_high(u32 a, u32 b) { return __umulhi(a, b); }
 
 AM_DEVICE float f16_to_float(u16 bits) {

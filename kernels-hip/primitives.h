@@ -52,6 +52,12 @@ AM_DEVICE void wave_barrier() {
 
 AM_DEVICE i32 uniform(i32 value) { return __builtin_amdgcn_readfirstlane(value); }
 
+// The same value, but what is computed from it is computed again here rather than kept in registers.
+AM_DEVICE i32 afresh(i32 value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
 AM_DEVICE float exp2_fast(float x) { return __builtin_amdgcn_exp2f(x); }
 AM_DEVICE float log2_fast(float x) { return __builtin_amdgcn_logf(x); }
 AM_DEVICE float rcp_fast(float x) { return __builtin_amdgcn_rcpf(x); }
@@ -61,6 +67,7 @@ AM_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c);
 AM_DEVICE float abs(float x) { return __builtin_fabsf(x); }
 AM_DEVICE float min(float a, float b) { return __builtin_fminf(a, b); }
 AM_DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
+AM_DEVICE u32 upper_halves(u32 lo, u32 hi) { return lo >> 16 | (hi & 0xffff0000u); }
 AM_DEVICE u32 mul_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 
 AM_DEVICE float f16_to_float(u16 bits) { return float(bit_cast<_Float16>(bits)); }

@@ -41,5 +41,7 @@ pub static UNITS: &[&Unit] = &[
     &skinny_linear::gpu::UNIT,
     &norm::UNIT,
     &state_update::UNIT,
+    &scan::FORWARD_UNIT,
+    &scan::BACKWARD_UNIT,
     &reduce::UNIT,
 ];

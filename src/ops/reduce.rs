@@ -3,7 +3,7 @@
 //! The order of every sum is fixed by the shapes, so gradients repeat bit for bit.
 
 use crate::error::Result;
-use crate::gpu::{Array, Device, Kernel, Launch, Unit, View};
+use crate::gpu::{Array, Device, Kernel, Launch, Scratch, Unit, View};
 use crate::kernel_params;
 use crate::tensor::{DType, Tensor};
 
@@ -37,6 +37,26 @@ kernel_params! {
 static KERNEL: Kernel =
     Kernel::new::<ReduceParams>("reduce_partials", "reduce::sum", THREADS as u32, 4);
 pub static UNIT: Unit = Unit { name: "reduce", header: "reduce.h", kernels: &[&KERNEL] };
+
+/// Allocates partial sums, and remembers which gradient each belongs to.
+pub struct Partials<'a> {
+    scratch: &'a mut dyn Scratch,
+    pub pairs: Vec<(Tensor, Tensor)>,
+}
+
+impl<'a> Partials<'a> {
+    pub fn new(scratch: &'a mut dyn Scratch) -> Self {
+        Self { scratch, pairs: Vec::new() }
+    }
+
+    /// Row-major float32 of `shape`, which is a whole number of `gradient`s.
+    pub fn of(&mut self, gradient: Option<Tensor>, shape: &[usize]) -> Result<Option<Tensor>> {
+        let Some(gradient) = gradient else { return Ok(None) };
+        let partials = self.scratch.tensor("partial sums", DType::F32, shape)?;
+        self.pairs.push((partials, gradient));
+        Ok(Some(partials))
+    }
+}
 
 /// One launch that does `out = partials.sum(0)` for up to seven `(partials, out)` pairs.
 ///

@@ -45,6 +45,7 @@ def _compile_flags(target: Target) -> list[str]:
         f"--offload-arch={_SAME_CODE.get(target.name, target.name)}",
         *("-nogpuinc", "-nogpulib", "-O3", "-std=c++17", "-fno-strict-aliasing"),
         _CODE_OBJECT_VERSION,
+        *("-mllvm", "-inline-threshold=100000"),  # lambdas too: a call would need scratch
         "-fuse-cuid=none",  # or the bytes differ from build to build
         "-S",
     ]

@@ -29,6 +29,7 @@ namespace am {
 
 constexpr i32 kWave = AM_SIM_WAVE;
 
+AM_DEVICE i32 afresh(i32 value) { return value; }
 AM_DEVICE i32 thread_index() { return sim::running.thread; }
 
 template <class T>
@@ -113,6 +114,7 @@ AM_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c);
 AM_DEVICE float abs(float x) { return __builtin_fabsf(x); }
 AM_DEVICE float min(float a, float b) { return b < a || a != a ? b : a; }
 AM_DEVICE float max(float a, float b) { return a < b || a != a ? b : a; }
+AM_DEVICE u32 upper_halves(u32 lo, u32 hi) { return lo >> 16 | (hi & 0xffff0000u); }
 AM_DEVICE u32 mul_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 
 AM_DEVICE float f16_to_float(u16 bits) { return float(bit_cast<_Float16>(bits)); }

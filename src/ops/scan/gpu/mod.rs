@@ -1,13 +1,141 @@
-//! The selective scan's plans.
+//! The selective scan's plans. Its kernels are in `kernels-common/scan`.
 
-use super::{Backward, Forward};
-use crate::error::{Error, Result};
-use crate::gpu::{Device, Launch, Scratch};
+mod backward;
+mod forward;
 
-pub fn forward(_: &Forward, _: &Device) -> Result<Launch> {
-    Err(Error::Runtime("the selective scan has no GPU kernel yet".into()))
+pub use backward::{UNIT as BACKWARD_UNIT, backward};
+pub use forward::{UNIT as FORWARD_UNIT, forward};
+
+use super::{Coefficients, Inputs};
+use crate::error::Result;
+use crate::gpu::{Array, Divisor, View, to_i32};
+use crate::kernel_params;
+use crate::tensor::Tensor;
+
+const THREADS: usize = 128;
+
+kernel_params! {
+    struct ScanInputs {
+        /// `delta`, `u`, `z` and the output's gradient.
+        tokens: Array<View<3>, 4>,
+        a: View<3>,
+        /// `B` is in `b` if it varies, and otherwise in `b_constant`. So is `C`.
+        b: View<5>,
+        c: View<5>,
+        b_constant: View<3>,
+        c_constant: View<3>,
+        d: View<1>,
+        delta_bias: View<1>,
+        seq_idx: View<2>,
+        cu_seqlens: View<1>,
+        batch: i32,
+        seqlen: i32,
+        dstate: i32,
+        sequences: i32,
+        /// The states whose `B` and `C` are in shared memory together.
+        state_block: i32,
+        /// The channels in a band: a run that lies in one group of `B` and in one of `C`.
+        band: i32,
+        band_blocks: Divisor,
+        channel_blocks: Divisor,
+        /// The bands in a group.
+        b_bands: Divisor,
+        c_bands: Divisor,
+        /// The shared memory through which one tile of tokens passes, if it is not aligned.
+        buffer_bytes: i32,
+        /// Whether every input and output with a time axis is aligned along it.
+        all_aligned: bool,
+        softplus: bool,
+    }
 }
 
-pub fn backward(_: &Backward, _: &Device, _: &mut dyn Scratch) -> Result<Vec<Launch>> {
-    Err(Error::Runtime("the selective scan has no GPU kernel yet".into()))
+impl Coefficients {
+    fn varying(self) -> Option<Tensor> {
+        matches!(self, Self::Varying(_)).then(|| *self.tensor())
+    }
+
+    fn constant(self) -> Option<Tensor> {
+        matches!(self, Self::Constant(_)).then(|| *self.tensor())
+    }
 }
+
+impl Inputs {
+    /// Whether the tuned kernels apply: a real `A`, with a `B` and a `C` that both vary.
+    fn is_usual(&self) -> bool {
+        self.parts == 1 && self.b.varying().and(self.c.varying()).is_some()
+    }
+
+    fn band(&self) -> usize {
+        let (mut a, mut b) = (self.dim / self.b.groups(), self.dim / self.c.groups());
+        while b != 0 {
+            (a, b) = (b, a % b);
+        }
+        a.max(1)
+    }
+
+    /// The blocks that one sequence needs, at `channels` a block.
+    fn channel_blocks(&self, channels: usize) -> usize {
+        self.dim / self.band() * self.band().div_ceil(channels)
+    }
+
+    /// The sequences, and the padding on either side of their offsets.
+    fn ranges(&self) -> usize {
+        self.sequences + if self.cu_seqlens.is_some() { 2 } else { 0 }
+    }
+
+    /// `outputs` are those that have a value for each token.
+    fn tiling(&self, dout: Option<Tensor>, outputs: &[Option<Tensor>], channels: usize, steps: usize) -> Tiling {
+        let tokens = [Some(self.delta), Some(self.u), self.z, dout];
+        let all = || tokens.iter().chain(outputs).flatten();
+        let size = all().map(|tensor| tensor.dtype().size()).max().unwrap_or(0);
+        let all_aligned = all().all(|tensor| tensor.is_aligned_along(2, 16));
+        Tiling { tokens, channels, buffer_bytes: channels * (steps * size + 16), all_aligned }
+    }
+
+    fn for_kernel(&self, tiling: &Tiling, state_block: usize) -> Result<ScanInputs> {
+        let channels = tiling.channels;
+        let band = self.band();
+        let bands = |of: Coefficients| Divisor::new("dim", (self.dim / of.groups() / band).max(1));
+        Ok(ScanInputs {
+            tokens: Array(tiling.tokens.map(View::from)),
+            a: self.a.into(),
+            b: self.b.varying().into(),
+            c: self.c.varying().into(),
+            b_constant: self.b.constant().into(),
+            c_constant: self.c.constant().into(),
+            d: self.d.into(),
+            delta_bias: self.delta_bias.into(),
+            seq_idx: self.seq_idx.into(),
+            cu_seqlens: self.cu_seqlens.into(),
+            batch: to_i32("batch", self.batch)?,
+            seqlen: to_i32("seqlen", self.seqlen)?,
+            dstate: to_i32("dstate", self.dstate)?,
+            sequences: to_i32("the number of sequences", self.sequences)?,
+            state_block: state_block as i32,
+            band: to_i32("dim", band)?,
+            band_blocks: Divisor::new("dim", band.div_ceil(channels))?,
+            channel_blocks: Divisor::new("dim", self.channel_blocks(channels).max(1))?,
+            b_bands: bands(self.b)?,
+            c_bands: bands(self.c)?,
+            buffer_bytes: tiling.buffer_bytes as i32,
+            all_aligned: tiling.all_aligned,
+            softplus: self.delta_softplus,
+        })
+    }
+}
+
+/// How a block moves its tiles of tokens: `Tokens` in tokens.h.
+#[derive(Clone, Copy)]
+struct Tiling {
+    tokens: [Option<Tensor>; 4],
+    channels: usize,
+    buffer_bytes: usize,
+    all_aligned: bool,
+}
+
+/// The floats of one state's `B` and `C`: `Coefficients` in coefficients.h.
+fn coefficient_floats(steps: usize, parts: usize) -> usize {
+    2 * (steps * parts + 4)
+}
+
+pub fn knob(name: &str) -> Option<usize> { std::env::var(name).ok()?.parse().ok() } // KNOB

@@ -1,0 +1,311 @@
+// The selective scan, backward.
+//
+// A block walks a chunk of a sequence from its end, 32 steps at a time. Four lanes share a channel,
+// 8 steps each. For each state they replay the tile from its checkpoint and scan the adjoint back
+// through it, with the same decays. Where sequences and channels alone cannot fill the GPU, a
+// sequence has several chunks, and a first launch (SUMMARISE) finds what each does to the adjoint.
+#pragma once
+
+#include "adjoint.h"
+#include "channel_sums.h"
+#include "coefficients.h"
+#include "lanes.h"
+#include "tokens.h"
+
+namespace am::scan {
+
+// softplus'(x), from step = softplus(x). The series keeps the digits of a small step.
+AM_DEVICE float softplus_slope(float step) {
+  const float series = fma(fma(fma(fma(step, 1.0f / 120, -1.0f / 24), step, 1.0f / 6), step, -0.5f), step, 1.0f);
+  return step < 0.2f ? series * step : 1.0f - exp_fast(-step);
+}
+
+// GENERAL allows a constant B or C. Without it a lane has two channels, which share their loads of
+// B and C and the shuffles that sum dB and dC.
+template <class Number, bool GENERAL, bool SUMMARISE>
+class Backward {
+ public:
+  AM_DEVICE Backward(const ScanBackwardParams& p, u32 channel_block, i32 worker)
+      : p(p), in(p.inputs), channels(channels_of<kChannels>(p.inputs, channel_block)), worker(worker) {}
+
+  AM_DEVICE void run() {
+    if constexpr (!SUMMARISE) {
+      records().clear_sums(p.da);
+      if constexpr (GENERAL) {
+        records().clear_sums(p.db_constant);
+        records().clear_sums(p.dc_constant);
+      }
+    }
+    AM_NO_UNROLL for (i32 job = worker; job < p.jobs; job += p.workers) {
+      const Division chunk = divide(job, p.chunks);
+      if (!SUMMARISE || (chunk.remainder > 0 && i32(chunk.quotient) < in.sequences)) walk(chunk.quotient, chunk.remainder);
+    }
+    if constexpr (!SUMMARISE) {
+      store_channel_sums(p.dd, dd);
+      store_channel_sums(p.dbias, dbias);
+    }
+  }
+
+ private:
+  enum Output { kDu, kDdelta, kDz, kOut };
+  static constexpr int kLanes = 4, kLaneSteps = kCheckpointSteps / kLanes;
+  static constexpr int kOwn = GENERAL ? 1 : 2, kChannels = kOwn * kThreads / kLanes, kEach = kOwn * kLaneSteps;
+  using Rows = Coefficients<Number, kLanes, kLaneSteps>;
+  using Mover = Tokens<kChannels, kCheckpointSteps, false>;
+  using Sums = ChannelSums<kLanes, kLaneSteps * kParts<Number>>;
+
+  // The last three are sums over the states.
+  struct Steps {
+    float step[kEach], input[kEach], dy[kEach], sum[kOwn];
+    float y[kEach], dinput[kEach], dstep[kEach];
+  };
+
+  AM_DEVICE Records<Number, kChannels> records() const { return {p, channels, worker}; }
+  AM_DEVICE float* rows() const { return reinterpret_cast<float*>(records().all() + in.state_block * kChannels); }
+  AM_DEVICE float* room() const { return rows() + 2 * in.state_block * Rows::kPitch; }
+  AM_DEVICE i32 own(int j) const { return lane.channel + j * kChannels / 2; }
+  AM_DEVICE i32 channel(int j) const { return channels.first + min(afresh(own(j)), channels.count - 1); }
+  AM_DEVICE bool speaks_for(int j) const { return lane.time == 0 && own(j) < channels.count; }
+
+  AM_DEVICE Mover mover_of(const Tile& tile) const {
+    return {in, channels, tile, lane.channel, lane.time * kLaneSteps, room()};
+  }
+
+  // Chunks meet at checkpoints. A sequence that runs past the end of its row has only one.
+  AM_DEVICE Range chunk_of(const Range& whole, i32 sequence, i32 chunk) const {
+    if (p.chunks.value == 1) return whole;
+    const i32 step = Cursor(in, sequence, whole.begin, whole.begin).step_in_row();
+    if (step + whole.end - whole.begin > in.seqlen) return {chunk == 0 ? whole.begin : whole.end, whole.end};
+    const i64 origin = whole.begin - step % kCheckpointSteps;
+    const u32 tiles = ceil_div(u32(whole.end - origin), u32(kCheckpointSteps));
+    const i64 length = i64(divide(tiles + p.chunks.value - 1, p.chunks).quotient) * kCheckpointSteps;
+    const auto bound = [&](i32 k) { return min(max(origin + k * length, whole.begin), whole.end); };
+    return {bound(chunk), bound(chunk + 1)};
+  }
+
+  AM_DEVICE void walk(i32 sequence, i32 chunk) {
+    const Range whole = positions_of(in, sequence), range = chunk_of(whole, sequence, chunk);
+    const i32 start = sequence < in.sequences && p.start_states.present() ? sequence : -1;
+    barrier();
+    records().template enter<SUMMARISE>(sequence, chunk);
+    barrier();
+    const bool resident = in.dstate <= in.state_block;
+    bool cut = false, ever_cut = false;
+    float span[kOwn] = {};
+    for (Cursor cursor(in, sequence, whole.begin, range.end); cursor.position > range.begin;) {
+      const bool is_first = cursor.position == range.end;
+      const Tile tile = cursor.retreat(range.begin);
+      Steps steps;
+      read_steps(mover_of(tile), steps);
+      if constexpr (!SUMMARISE) records().prefetch_before(tile);
+      AM_NO_UNROLL for (i32 first = 0; first < in.dstate; first += in.state_block) {
+        const i32 count = min(in.state_block, in.dstate - first);
+        records().template load<SUMMARISE>(first, count, tile, !resident || is_first, cut || tile.padding,
+                                           cursor.position == whole.begin, start);
+        stage_coefficients<Rows, GENERAL, 1>(in, channels, tile, first, count, rows());
+        barrier();
+        AM_NO_UNROLL for (i32 n = 0; n < count; ++n) scan_state(first, n, steps);
+        barrier();
+        if constexpr (!SUMMARISE) Sums::store(p, channels, tile, first, count, room());
+        if (!resident || cursor.position == range.begin) records().template rest<SUMMARISE>(first, count);
+      }
+      if constexpr (!SUMMARISE) write_gradients(mover_of(tile), steps);
+      AM_UNROLL for (int j = 0; j < kOwn; ++j) span[j] += steps.sum[j];
+      cut = tile.restarts;
+      ever_cut |= cut;
+    }
+    barrier();
+    if (SUMMARISE || (chunk == 0 && sequence < in.sequences && p.dstart_states.present())) {
+      records().template leave<SUMMARISE>(sequence, cut);
+    }
+    if constexpr (SUMMARISE) {
+      AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+        const Packed<float, 2> summary = {{sum_over_time<kLanes>(span[j]), float(ever_cut)}};
+        if (speaks_for(j)) store_packed(p.spans.as<float>() + p.spans.offset(worker, channel(j)), summary);
+      }
+    }
+  }
+
+  AM_DEVICE void read_steps(const Mover& mover, Steps& steps) {
+    mover.gather(kDelta, kDout + 1);
+    const auto delta = mover.fetch(kDelta, 0), dout = mover.fetch(kDout, 3), z = mover.fetch(kZ, 2);
+    typename Mover::Fetched u;
+    if constexpr (!SUMMARISE) u = mover.fetch(kU, 1);
+    float bias[kOwn], skip[kOwn];
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+      bias[j] = load_or(in.delta_bias, in.delta_bias.offset(channel(j)), 0.0f);
+      skip[j] = load_or(in.d, in.d.offset(channel(j)), 0.0f);
+    }
+    mover.prefetch(kDelta, kDout + 1, -kCheckpointSteps);
+
+    mover.widen(kDelta, delta, steps.step);
+    AM_UNROLL for (int i = 0; i < kEach; ++i) steps.step[i] += bias[i / kLaneSteps];
+    if (in.softplus) {
+      AM_UNROLL for (int i = 0; i < kEach; ++i) steps.step[i] = softplus(steps.step[i]);
+    }
+    mover.mask(steps.step);
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) steps.sum[j] = 0.0f;
+    AM_UNROLL for (int i = 0; i < kEach; ++i) steps.sum[i / kLaneSteps] += steps.step[i];
+    mover.widen(kDout, dout, steps.dy);
+    if (in.tokens[kZ].present()) {
+      float gate[kEach];
+      mover.widen(kZ, z, gate);
+      AM_UNROLL for (int i = 0; i < kEach; ++i) steps.dy[i] *= silu(gate[i]);
+    }
+    if constexpr (!SUMMARISE) {
+      mover.widen(kU, u, steps.input);
+      AM_UNROLL for (int i = 0; i < kEach; ++i) {
+        dd[i / kLaneSteps] = fma(steps.dy[i], steps.input[i], dd[i / kLaneSteps]);
+        steps.y[i] = skip[i / kLaneSteps] * steps.input[i];
+        steps.input[i] *= steps.step[i];
+        steps.dinput[i] = steps.dstep[i] = 0.0f;
+      }
+    }
+  }
+
+  // State `first + n`, which is row `n` of shared memory.
+  AM_DEVICE void scan_state(i32 first, i32 n, Steps& steps) const {
+    const float* row = rows() + n * Rows::kPitch + 4 * lane.time;
+    Number b[kLaneSteps], c[kLaneSteps];
+    if constexpr (!SUMMARISE) Rows::read(b, row);
+    Rows::read(c, row + in.state_block * Rows::kPitch);
+    if constexpr (GENERAL) {
+      const Number b_factor = load_factor<Number>(in.b_constant, channel(0), first + n);
+      const Number c_factor = load_factor<Number>(in.c_constant, channel(0), first + n) * float(kParts<Number>);
+      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
+        if constexpr (!SUMMARISE) b[i] = b[i] * b_factor;
+        c[i] = c[i] * c_factor;
+      }
+    }
+    // dB for each step, then dC.
+    Number sums[2 * kLaneSteps];
+    Number adjoints[kOwn], das[kOwn];
+    Record<Number>* const record = records().all() + n * kChannels + lane.channel;
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+      scan_channel(j, record[j * kChannels / 2], b, c, steps, sums, adjoints[j], das[j]);
+    }
+    wave_barrier();
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+      if (lane.time != 0) continue;
+      record[j * kChannels / 2].adjoint = adjoints[j];
+      if constexpr (!SUMMARISE) record[j * kChannels / 2].da = das[j];
+    }
+    if constexpr (!SUMMARISE) {
+      if constexpr (GENERAL) {
+        AM_UNROLL for (int i = kLaneSteps; i < 2 * kLaneSteps; ++i) sums[i] = sums[i] * float(kParts<Number>);
+        add_to_constant(p.db_constant, first + n, sums);
+        add_to_constant(p.dc_constant, first + n, sums + kLaneSteps);
+      }
+      Array<float, 2 * kLaneSteps * kParts<Number>> floats = bit_cast<decltype(floats)>(sums);
+      Sums::add_lanes(room(), n, lane.time, floats.value);
+    }
+  }
+
+  // `adjoint` is that before the lane's steps.
+  AM_DEVICE void scan_channel(int j, const Record<Number> record, const Number* b, const Number* c, Steps& steps,
+                              Number* sums, Number& adjoint, Number& da) const {
+    const int at = j * kLaneSteps;
+    const float *step = steps.step + at, *input = steps.input + at, *dy = steps.dy + at;
+    const Number through = decay(record.rate, steps.sum[j]);
+    Number decays[kLaneSteps], alone;
+    AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
+      decays[i] = decay(record.rate, step[i]);
+      alone = decays[i] * (i == kLaneSteps - 1 ? c[i] * dy[i] : mad(c[i], dy[i], alone));
+    }
+    adjoint = entering<-1, kLanes>(lane.time, record.adjoint, through, alone);
+    if constexpr (SUMMARISE) {
+      adjoint = mad(through, adjoint, alone);
+    } else {
+      // Entry `i + 1` is first what step `i` adds, then the state after it.
+      Number states[kLaneSteps + 1];
+      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
+        states[i + 1] = b[i] * input[i];
+        alone = i == 0 ? states[1] : mad(decays[i], alone, states[i + 1]);
+      }
+      states[0] = entering<1, kLanes>(lane.time, record.state, through, alone);
+      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
+        states[i + 1] = mad(decays[i], states[i], states[i + 1]);
+        steps.y[at + i] = real_mad(c[i], states[i + 1], steps.y[at + i]);
+        sums[kLaneSteps + i] = j == 0 ? states[i + 1] * dy[i] : mad(states[i + 1], dy[i], sums[kLaneSteps + i]);
+      }
+      da = {};
+      AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
+        adjoint = mad(c[i], dy[i], adjoint);
+        steps.dinput[at + i] = real_mad(adjoint, b[i], steps.dinput[at + i]);
+        sums[i] = j == 0 ? adjoint * input[i] : mad(adjoint, input[i], sums[i]);
+        adjoint = adjoint * decays[i];
+        const Number dexponent = adjoint * states[i];
+        steps.dstep[at + i] = real_mad(in_base_two(record.rate), dexponent, steps.dstep[at + i]);
+        da = mad(dexponent, step[i], da);
+      }
+      da = record.da + sum_over_time<kLanes>(da);
+    }
+  }
+
+  AM_DEVICE void add_to_constant(const View<4>& gradient, i32 n, const Number* values) const {
+    if (!gradient.present()) return;
+    Number sum = values[0];
+    AM_UNROLL for (int i = 1; i < kLaneSteps; ++i) sum = sum + values[i];
+    sum = conjugate(sum_over_time<kLanes>(sum));
+    const i64 offset = gradient.offset(worker, channel(0), n);
+    if (speaks_for(0)) store_number(gradient, offset, sum + load_number<Number>(gradient, offset));
+  }
+
+  // Reading the inputs again, from the cache, spares their registers while the states are scanned.
+  AM_DEVICE void write_gradients(const Mover& mover, Steps& steps) {
+    float values[kEach];
+    mover.gather(kU, kDout + 1);
+    const auto u = mover.fetch(kU, 0), z = mover.fetch(kZ, 1), dout = mover.fetch(kDout, 2);
+    mover.begin_writing();
+    mover.widen(kU, u, values);
+    float skip[kOwn];
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) skip[j] = load_or(in.d, in.d.offset(channel(j)), 0.0f);
+    AM_UNROLL for (int i = 0; i < kEach; ++i) {
+      steps.dstep[i] = fma(steps.dinput[i], values[i], steps.dstep[i] * kLn2);
+      steps.dinput[i] = fma(steps.dinput[i], steps.step[i], skip[i / kLaneSteps] * steps.dy[i]);
+    }
+    if (in.softplus) {
+      AM_UNROLL for (int i = 0; i < kEach; ++i) steps.dstep[i] *= softplus_slope(steps.step[i]);
+    }
+    mover.mask(steps.dstep);
+    AM_UNROLL for (int i = 0; i < kEach; ++i) dbias[i / kLaneSteps] += steps.dstep[i];
+    mover.put(p.outputs[kDu], kDu, steps.dinput);
+    mover.put(p.outputs[kDdelta], kDdelta, steps.dstep);
+    if (in.tokens[kZ].present()) {
+      float gate[kEach];
+      mover.widen(kZ, z, gate);
+      mover.widen(kDout, dout, values);
+      AM_UNROLL for (int i = 0; i < kEach; ++i) {
+        const float open = sigmoid(gate[i]);
+        values[i] *= steps.y[i] * silu_slope(gate[i], open);
+        steps.y[i] *= gate[i] * open;
+      }
+      mover.put(p.outputs[kDz], kDz, values);
+    }
+    if (p.outputs[kOut].present()) mover.put(p.outputs[kOut], kOut, steps.y);
+    mover.scatter(p.outputs);
+  }
+
+  AM_DEVICE void store_channel_sums(const View<2>& partials, const float* sums) const {
+    if (!partials.present()) return;
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+      const float sum = sum_over_time<kLanes>(sums[j]);
+      if (speaks_for(j)) partials.as<float>()[partials.offset(worker, channel(j))] = sum;
+    }
+  }
+
+  const ScanBackwardParams& p;
+  const ScanInputs& in;
+  const Channels channels;
+  const i32 worker;
+  const Lane<kLanes> lane{};
+  float dd[kOwn] = {}, dbias[kOwn] = {};
+};
+
+template <class Number, bool GENERAL, bool SUMMARISE>
+AM_DEVICE void backward(const ScanBackwardParams& p, u32 block) {
+  const Division worker = divide(block, p.inputs.channel_blocks);
+  Backward<Number, GENERAL, SUMMARISE>(p, worker.remainder, worker.quotient).run();
+}
+
+}  // namespace am::scan

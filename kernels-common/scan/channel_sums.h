@@ -1,0 +1,59 @@
+// dB and dC of a tile: sums over a block's channels, in a fixed order.
+#pragma once
+
+#include "walk.h"
+
+namespace am::scan {
+
+// A lane has FLOATS of dB for its steps of one state, and as many of dC.
+template <int LANES, int FLOATS>
+struct ChannelSums {
+  static constexpr int kWaves = kThreads / kWave;
+  static constexpr int kRow = 2 * LANES * FLOATS;
+
+  // Leaves the wave's sums for state `n` of the block in `room`.
+  static AM_DEVICE void add_lanes(float* room, i32 n, i32 time, float* values) {
+    fold<1, 2 * FLOATS>(room + (n * kWaves + thread_index() / kWave) * kRow + time * FLOATS, 0, values);
+  }
+
+  // Adds the waves, and stores the block's share of each gradient. A barrier must come first.
+  static AM_DEVICE void store(const ScanBackwardParams& p, const Channels& channels, const Tile& tile, i32 first,
+                              i32 count, const float* room) {
+    constexpr int kParts = LANES * FLOATS / kCheckpointSteps;
+    const u32 thread = afresh(thread_index()), column = thread % kRow, at = column % (kRow / 2);
+    const auto locate = [&](const View<5>& view, const Divisor& bands) {
+      const Division group = divide(channels.band, bands);
+      const i32 part = group.remainder * p.inputs.band_blocks.value + channels.block_in_band;
+      const i64 offset = view.offset(part, tile.row, group.quotient, first) + i64(tile.base) * kParts + at;
+      return view.present() ? view.as<float>() + offset : nullptr;
+    };
+    float* const to = column < kRow / 2 ? locate(p.db, p.inputs.b_bands) : locate(p.dc, p.inputs.c_bands);
+    if (to == nullptr || i32(at / kParts) < tile.lo || i32(at / kParts) >= tile.hi) return;
+    const float sign = at % kParts == 0 ? 1.0f : -1.0f;
+    for (i32 n = thread / kRow; n < count; n += kThreads / kRow) {
+      float sum = 0.0f;
+      AM_UNROLL for (int wave = 0; wave < kWaves; ++wave) sum += room[(n * kWaves + wave) * kRow + column];
+      to[i64(n) * p.inputs.seqlen * kParts] = sign * sum;
+    }
+  }
+
+  // Partners swap halves and each adds one, so every shuffle halves the values that a lane holds.
+  template <int MASK, int COUNT>
+  static AM_DEVICE void fold(float* row, u32 first, float* values) {
+    if constexpr (MASK >= kWave) {
+      float* to = row + first / FLOATS * (kRow / 2) + first % FLOATS;
+      Packed<float, COUNT> sums;
+      AM_UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = values[i];
+      store_packed(to, sums);
+    } else {
+      const bool upper = thread_index() & MASK;
+      AM_UNROLL for (int i = 0; i < COUNT / 2; ++i) {
+        const float low = values[i], high = values[i + COUNT / 2];
+        values[i] = (upper ? high : low) + shuffle_xor<MASK>(upper ? low : high);
+      }
+      fold<(MASK == 1 ? Lane<LANES>::kWidth : 2 * MASK), COUNT / 2>(row, first + (upper ? COUNT / 2 : 0), values);
+    }
+  }
+};
+
+}  // namespace am::scan

@@ -1,0 +1,58 @@
+// Joins the steps of the lanes that share a channel.
+#pragma once
+
+#include "number.h"
+#include "walk.h"
+
+namespace am::scan {
+
+// The value of the lane BY time lanes earlier, or later if BY is negative.
+template <int BY, int LANES, class Number>
+AM_DEVICE Number from_earlier(Number value) {
+  return each_part(value, [](float part) {
+    if constexpr (BY > 0) {
+      return shuffle_up<BY * Lane<LANES>::kApart, Lane<LANES>::kWidth>(part);
+    } else {
+      return shuffle_down<-BY * Lane<LANES>::kApart, Lane<LANES>::kWidth>(part);
+    }
+  });
+}
+
+template <int BY, int LANES, class Number>
+AM_DEVICE Number inclusive_scan(i32 time, Number through, Number added) {
+  if constexpr (BY >= LANES) {
+    return added;
+  } else {
+    const Number earlier = from_earlier<BY, LANES>(added);
+    added = choose(time >= BY, mad(through, earlier, added), added);
+    // Lanes below BY are complete, so it does not matter what they multiply by here.
+    if constexpr (2 * BY < LANES) through = through * from_earlier<BY, LANES>(through);
+    return inclusive_scan<2 * BY, LANES>(time, through, added);
+  }
+}
+
+// What enters each lane, where a lane turns `x` into `through * x + added` and `carried` enters
+// the first. With DIRECTION -1 the last lane is the first.
+template <int DIRECTION, int LANES, class Number>
+AM_DEVICE Number entering(i32 time, Number carried, Number through, Number added) {
+  const bool is_first = time == (DIRECTION > 0 ? 0 : LANES - 1);
+  if constexpr (LANES <= 4) {
+    // Passing it on one lane at a time takes a shuffle fewer than doubling.
+    Number value = carried;
+    AM_UNROLL for (int i = 1; i < LANES; ++i) {
+      value = choose(is_first, carried, from_earlier<DIRECTION, LANES>(mad(through, value, added)));
+    }
+    return value;
+  } else {
+    static_assert(DIRECTION > 0, "only the forward pass has this many lanes");
+    added = choose(is_first, mad(through, carried, added), added);
+    return choose(is_first, carried, from_earlier<1, LANES>(inclusive_scan<1, LANES>(time, through, added)));
+  }
+}
+
+template <int LANES, class Number>
+AM_DEVICE Number sum_over_time(Number value) {
+  return each_part(value, [](float part) { return wave_sum<Lane<LANES>::kWidth, Lane<LANES>::kApart>(part); });
+}
+
+}  // namespace am::scan
