@@ -21,8 +21,10 @@ _REPORT = re.compile(
 
 
 def _flags(target: Target) -> list[str]:
+    # The suffix opens Hopper's own matrix instructions, which no other card has.
+    architecture = "sm_90a" if target.name == "sm_90" else target.name
     return [
-        f"--gpu-architecture={target.name}",
+        f"--gpu-architecture={architecture}",
         "--std=c++17",
         "--device-as-default-execution-space",  # for lambdas and constexpr functions
         "--ptxas-options=--verbose",
