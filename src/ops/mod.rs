@@ -43,5 +43,8 @@ pub static UNITS: &[&Unit] = &[
     &state_update::UNIT,
     &scan::FORWARD_UNIT,
     &scan::BACKWARD_UNIT,
+    &ssd::STEPS_UNIT,
+    &ssd::FORWARD_UNIT,
+    &ssd::BACKWARD_UNIT,
     &reduce::UNIT,
 ];

@@ -75,6 +75,11 @@ macro_rules! checked_inputs {
 pub(super) use checked_inputs;
 
 impl Inputs {
+    /// The states that rows or sequences start from.
+    pub fn given_states(&self) -> Option<Tensor> {
+        self.start_states.or(self.initial_states)
+    }
+
     pub(super) fn checked(mut self) -> Result<Self> {
         let Self { batch, seqlen, nheads, headdim, ngroups, .. } = self;
         if ngroups == 0 || !nheads.is_multiple_of(ngroups) {

@@ -14,7 +14,7 @@
 
 use std::ops::Range;
 
-use super::schedule::{CHUNK, Chunk, Origin, given_states};
+use super::schedule::{CHUNK, Chunk, Origin};
 use crate::cpu::matmul::{Left, Onto, multiply};
 use crate::cpu::simd::{
     LANES, Select, Simd, SimdBase, SimdFloat, Vector, load, padded, splat, store, vectorized,
@@ -121,7 +121,7 @@ impl<'a> Operands<'a> {
         if chunk.origin != Origin::Carried {
             state.fill(0.0);
         }
-        if let (Origin::Given(index), Some(states)) = (chunk.origin, given_states(self.inputs)) {
+        if let (Origin::Given(index), Some(states)) = (chunk.origin, self.inputs.given_states()) {
             read_tile(&state_tile(&states, index, head), state, self.width);
         }
     }

@@ -54,11 +54,6 @@ impl Ranges {
     }
 }
 
-/// The tensor that [`Origin::Given`] indexes.
-pub fn given_states(inputs: &Inputs) -> Option<Tensor> {
-    inputs.start_states.or(inputs.initial_states)
-}
-
 /// The chunks of every row. `ends` are the ranges whose end states matter.
 pub fn schedule(inputs: &Inputs, ends: &Ranges) -> Vec<Vec<Chunk>> {
     let sequences = Ranges::new(inputs, inputs.cu_seqlens.filter(|_| inputs.restart));
@@ -82,7 +77,7 @@ fn chunks_of_row(inputs: &Inputs, row: usize, sequences: &Ranges, ends: &Ranges)
             _ => Origin::Given(row),
         };
         let origin = match origin {
-            Origin::Given(_) if given_states(inputs).is_none() => Origin::Zero,
+            Origin::Given(_) if inputs.given_states().is_none() => Origin::Zero,
             other => other,
         };
         previous_id = id;

@@ -1,13 +1,14 @@
-//! The chunk scan's GPU plans.
+//! The chunk scan's plans. Its kernels are in `kernels-common/ssd`.
 
-use super::{Backward, Forward};
-use crate::error::{Error, Result};
-use crate::gpu::{Device, Launch, Scratch};
+mod backward;
+mod engine;
+mod forward;
+mod params;
+mod steps;
 
-pub fn forward(_: &Forward, _: &Device, _: &mut dyn Scratch) -> Result<Vec<Launch>> {
-    Err(Error::Runtime("the chunk scan has no GPU kernels yet".into()))
-}
+pub use backward::backward;
+pub use engine::{BACKWARD_UNIT, FORWARD_UNIT};
+pub use forward::forward;
+pub use steps::UNIT as STEPS_UNIT;
 
-pub fn backward(_: &Backward, _: &Device, _: &mut dyn Scratch) -> Result<Vec<Launch>> {
-    Err(Error::Runtime("the chunk scan has no GPU kernels yet".into()))
-}
+pub fn knob(name: &str) -> Option<usize> { std::env::var(name).ok()?.parse().ok() } // KNOB

@@ -1,0 +1,148 @@
+// The work on scalars, before and after the products. 32 lanes take one chunk of one head.
+#pragma once
+
+#include "schedule.h"
+
+namespace am::ssd {
+
+constexpr int kStepThreads = 256, kStepLanes = 32, kStepHeads = kStepThreads / kStepLanes;
+// The most tokens of a chunk that a lane has.
+constexpr int kLaneTokens = 2;
+
+AM_DEVICE float from_lane(float value, i32 lane) {
+  return shuffle(value, (thread_index() & (kWave - kStepLanes)) + lane);
+}
+
+AM_DEVICE double from_lane(double value, i32 lane) {
+  const auto halves = bit_cast<Array<float, 2>>(value);
+  return bit_cast<double>(Array<float, 2>{{from_lane(halves[0], lane), from_lane(halves[1], lane)}});
+}
+
+// The sum over the lanes before this one, or with DIRECTION -1 after it.
+template <int DIRECTION, class T>
+AM_DEVICE T sum_of_others(T value) {
+  const i32 lane = thread_index() % kStepLanes;
+  const auto away = [&](i32 by) {
+    const i32 other = lane - DIRECTION * by;
+    const T moved = from_lane(value, other & (kStepLanes - 1));
+    return u32(other) < kStepLanes ? moved : T(0);
+  };
+  value = away(1);
+  AM_UNROLL for (int by = 1; by < kStepLanes; by *= 2) value += away(by);
+  return value;
+}
+
+// A lane's place. Blocks take a row's chunks in turn, as a packed row has any number of them.
+struct StepLane {
+  const SsdSteps& in;
+  Division heads, turn;
+  // Lanes past the last head repeat it, and store nothing.
+  i32 head;
+  bool is_real;
+
+  AM_DEVICE StepLane(const SsdSteps& in, u32 block)
+      : in(in), heads(divide(block, in.head_blocks)), turn(divide(heads.quotient, in.turns)) {
+    const i32 wanted = heads.remainder * kStepHeads + thread_index() / kStepLanes;
+    head = min(wanted, in.layout.nheads - 1), is_real = wanted == head;
+  }
+
+  AM_DEVICE i32 token(const Chunk& chunk, int i) const {
+    return chunk.start + thread_index() % kStepLanes * kLaneTokens + i;
+  }
+
+  AM_DEVICE float biased(i32 row, i32 token) const {
+    return load(in.dt, in.dt.offset(row, token, head)) + load_or(in.dt_bias, in.dt_bias.offset(head), 0.0f);
+  }
+
+  AM_DEVICE float activated(float biased) const { return in.softplus ? softplus(biased) : biased; }
+  // A NaN stays one.
+  AM_DEVICE float clamped(float step) const { return step < in.least ? in.least : step > in.most ? in.most : step; }
+};
+
+// Gives states that no chunk will write their values: those of empty ranges, or zero.
+AM_DEVICE void fill_state(const SsdFill& fill, const SsdLayout& layout, u32 block) {
+  const i32 index = block / layout.nheads, head = block % layout.nheads;
+  const i64* offsets = fill.offsets.as<i64>();
+  const bool is_empty = fill.offsets.present() ? offsets[index] == offsets[index + 1] : layout.seqlen == 0;
+  const i64 slot = fill.slots.present() ? load_index(fill.slots, fill.slots.offset(index)) : index;
+  if ((fill.only_empty && !is_empty) || u64(slot) >= u64(fill.pool)) return;
+  AM_NO_UNROLL for (i32 p = thread_index() / kStepLanes; p < layout.headdim; p += kStepHeads) {
+    AM_NO_UNROLL for (i32 n = thread_index() % kStepLanes; n < layout.dstate; n += kStepLanes) {
+      const float value = is_empty ? load_or(fill.from, fill.from.offset(index, head, p, n), 0.0f) : 0.0f;
+      store(fill.to, fill.to.offset(slot, head, p, n), value);
+    }
+  }
+}
+
+AM_DEVICE void prepare(const SsdPrepareParams& p, u32 block) {
+  AM_NO_UNROLL for (int i = 0; i < 2; ++i) {
+    if (block < p.fills[i].blocks) return fill_state(p.fills[i], p.steps.layout, block);
+    block -= p.fills[i].blocks;
+  }
+  const StepLane lane(p.steps, block);
+  const Row row{p.steps.layout, i32(lane.turn.quotient)};
+  const double rate = double(load(p.steps.a, p.steps.a.offset(lane.head))) * 1.4426950408889634;
+  AM_NO_UNROLL for (i32 k = lane.turn.remainder; k < row.count; k += p.steps.turns.value) {
+    const Chunk chunk = row[k];
+    float sizes[kLaneTokens];
+    // Differences of these sums are exponents, so they need more digits than the sums suggest.
+    double logs[kLaneTokens], own = 0.0;
+    AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) {
+      const bool is_used = lane.token(chunk, i) < chunk.start + chunk.used();
+      sizes[i] = is_used ? lane.clamped(lane.activated(lane.biased(row.index, lane.token(chunk, i)))) : 0.0f;
+      logs[i] = own += is_used ? rate * sizes[i] : 0.0;
+    }
+    const double before = sum_of_others<1>(own), total = from_lane(before + own, kStepLanes - 1);
+    AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) {
+      const double log = before + logs[i];
+      const Step step = {sizes[i], float(log), float(log - float(log)), exp2_fast(float(total - log))};
+      if (lane.is_real && lane.token(chunk, i) < chunk.end) row.steps(lane.head)[lane.token(chunk, i)] = step;
+    }
+  }
+}
+
+// Turns what backward.h found for each token into ddt, and into partial sums for each head.
+AM_DEVICE void finish(const SsdFinishParams& p, u32 block) {
+  const StepLane lane(p.steps, block);
+  const SsdLayout& layout = p.steps.layout;
+  const Row row{layout, i32(lane.turn.quotient)};
+  const float a = load(p.steps.a, p.steps.a.offset(lane.head));
+  float da = 0.0f, dbias = 0.0f, dd = 0.0f;
+  AM_NO_UNROLL for (i32 k = lane.turn.remainder; k < row.count; k += p.steps.turns.value) {
+    const Chunk chunk = row[k];
+    Findings found[kLaneTokens] = {};
+    float sizes[kLaneTokens] = {}, slopes[kLaneTokens] = {}, own_back = 0.0f, own_on = 0.0f;
+    AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) {
+      const i32 token = lane.token(chunk, i);
+      if (token >= chunk.start + chunk.used()) continue;
+      const float biased = lane.biased(row.index, token), step = lane.activated(biased);
+      sizes[i] = lane.clamped(step);
+      slopes[i] = step < p.steps.least || step > p.steps.most ? 0.0f : p.steps.softplus ? sigmoid(biased) : 1.0f;
+      AM_NO_UNROLL for (i32 part = 0; part < p.parts; ++part) {
+        found[i].add(p.findings.as<Findings>()[p.findings.offset(part, row.index, lane.head) / 4 + token]);
+      }
+      own_back += found[i].to_earlier;
+      own_on += found[i].through_end * sizes[i];
+    }
+    float dlogs[kLaneTokens], back = sum_of_others<-1>(own_back), on = sum_of_others<1>(own_on);
+    AM_UNROLL for (int i = kLaneTokens - 1; i >= 0; --i) dlogs[i] = back += found[i].to_earlier;
+    AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) {
+      const i32 token = lane.token(chunk, i);
+      const float dlog = dlogs[i] + on;
+      on += found[i].through_end * sizes[i];
+      const float ddt = slopes[i] == 0.0f ? 0.0f : slopes[i] * fma(a, dlog, found[i].through_end + found[i].within);
+      if (token < chunk.start + chunk.used()) da = fma(sizes[i], dlog, da);
+      dbias += ddt;
+      dd += found[i].skip;
+      if (lane.is_real && token < chunk.end) store(p.ddt, p.ddt.offset(row.index, token, lane.head), ddt);
+    }
+  }
+  const float sums[] = {wave_sum<kStepLanes>(da), wave_sum<kStepLanes>(dbias), wave_sum<kStepLanes>(dd)};
+  AM_UNROLL for (int i = 0; i < 3; ++i) {
+    if (p.sums[i].present() && lane.is_real && thread_index() % kStepLanes == 0) {
+      p.sums[i].as<float>()[p.sums[i].offset(lane.heads.quotient, lane.head)] = sums[i];
+    }
+  }
+}
+
+}  // namespace am::ssd

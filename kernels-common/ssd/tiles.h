@@ -1,0 +1,118 @@
+// Brings a chunk's tokens into shared memory. What a tile lacks is zero.
+#pragma once
+
+#include "async_copy.h"
+#include "chunks.h"
+#include "elements.h"
+#include "engine.h"
+
+namespace am::ssd {
+
+// Up to eight features of one token, from a tensor whose last axis is the features.
+struct Eight {
+  u32 words[8] = {};
+  bool is_run = false;
+
+  AM_DEVICE void fetch(const View<4>& view, i64 offset, i32 count) {
+    is_run = count >= 8 && view.is_aligned_along(3);
+    if (is_run) {
+      fetch_run(words, view, offset);
+    } else if (count > 0) {
+      fetch_elements<8>(words, view, offset, view.stride[3], (1u << min(count, 8)) - 1);
+    }
+  }
+
+  AM_DEVICE void widen(const View<4>& view, float* to) const {
+    is_run ? widen_run(to, view.dtype, words) : widen_elements<8>(to, view.dtype, words);
+  }
+
+  static AM_DEVICE void read(float* to, const View<4>& view, i64 offset, i32 count) {
+    Eight eight;
+    eight.fetch(view, offset, count);
+    eight.widen(view, to);
+  }
+
+  static AM_DEVICE void write(const View<4>& view, i64 offset, i32 count, const float* from) {
+    if (count >= 8 && view.is_aligned_along(3)) return store_aligned<8>(view, offset, from);
+    AM_UNROLL for (int i = 0; i < 8; ++i) {
+      if (i < count) store(view, offset + i * view.stride[3], from[i]);
+    }
+  }
+};
+
+// A tile's worth of features of a (batch, seqlen, heads or groups, features) tensor.
+struct Source {
+  const View<4>* view;
+  // Of the first feature at token 0.
+  i64 offset;
+  i32 features;
+
+  AM_DEVICE Source(const View<4>& view, i32 row, i32 head, i32 first, i32 total)
+      : view(&view), offset(view.offset(row, 0, head, first < total ? first : 0)), features(total - first) {}
+};
+
+// In the background, for a source that has the tile's own dtype and is aligned in whole runs.
+template <class E>
+AM_DEVICE void copy_tile(typename E::Tile& tile, const Source& source, const Chunk& chunk) {
+  constexpr u32 kBytes = E::kCopied == kF32 ? 4 : 2, kRun = 16 / kBytes, kRuns = E::kSize / kRun;
+  constexpr u32 kRowsAtOnce = E::kThreads / kRuns;
+  const u32 thread = u32(afresh(thread_index())) % E::kThreads, run = thread % kRuns, first = thread / kRuns;
+  const i64 pitch = source.view->stride[1] * kBytes;
+  const u8* const start = source.view->data + source.offset * kBytes + chunk.start * pitch;
+  const i32 rows = i32(run * kRun) < source.features ? chunk.used() : 0;
+  const u8* from = start + first * pitch + 16 * run;
+  AM_UNROLL for (u32 i = 0; i < E::kSize; i += kRowsAtOnce, from += kRowsAtOnce * pitch) {
+    copy_async(tile.run(first + i, run), from, i32(first + i) < rows, start);
+  }
+}
+
+// For any source.
+template <class E>
+AM_DEVICE void convert_tile(typename E::Tile& tile, const Source& source, const Chunk& chunk) {
+  constexpr u32 kRuns = E::kSize / 8, kRowsAtOnce = E::kThreads / kRuns;
+  constexpr int kInFlight = E::kCopied == kBF16 || E::kCopied == kF16 ? 1 : E::kSize / kRowsAtOnce;
+  const u32 thread = u32(afresh(thread_index())) % E::kThreads, column = thread % kRuns * 8;
+  const View<4>& view = *source.view;
+  AM_NO_UNROLL for (i32 first = thread / kRuns; first < E::kSize; first += kInFlight * kRowsAtOnce) {
+    Eight fetched[kInFlight];
+    AM_UNROLL for (int i = 0; i < kInFlight; ++i) {
+      const i32 row = first + i * kRowsAtOnce;
+      const i32 count = row < chunk.used() ? source.features - i32(column) : 0;
+      fetched[i].fetch(view, source.offset + view.offset(0, chunk.start + row, 0, column), count);
+    }
+    AM_UNROLL for (int i = 0; i < kInFlight; ++i) {
+      float values[8];
+      fetched[i].widen(view, values);
+      tile.put_eight(first + i * kRowsAtOnce, column, values);
+    }
+  }
+}
+
+// Fills `place(i)` from `source(i)` for the COUNT values of `i`.
+template <class E, int COUNT, class Place, class Describe>
+AM_DEVICE void load_tiles(const SsdLayout& layout, const Chunk& chunk, Place place, Describe source) {
+  if (E::kCopied >= 0 && layout.copyable) {
+    AM_UNROLL for (int i = 0; i < COUNT; ++i) copy_tile<E>(*place(i), source(i), chunk);
+  } else {
+    AM_NO_UNROLL for (int i = 0; i < COUNT; ++i) convert_tile<E>(*place(i), source(i), chunk);
+  }
+}
+
+// Tokens past the chunk's end repeat its last, so that the decay stays put. Their inputs are zero.
+template <class E>
+AM_DEVICE void load_steps(Step* to, const Step* row, const Chunk& chunk) {
+  const i32 thread = afresh(thread_index());
+  if (thread < E::kSize) copy_async(to + thread, row + min(chunk.start + thread, chunk.end - 1), true, row);
+}
+
+// Copies the wave's 16 rows of a tile as they lie, to or from a tile in global memory.
+template <class E, class Move>
+AM_DEVICE void each_run_of_strip(Move move) {
+  constexpr int kPlane = sizeof(typename E::Tile) / E::kPlanes, kStrip = kPlane / E::kSize * 16;
+  const int first = E::first_row() / 16 * kStrip + 16 * (afresh(thread_index()) & (kWave - 1));
+  AM_UNROLL for (int plane = 0; plane < E::kPlanes; ++plane) {
+    AM_UNROLL for (int at = 0; at < kStrip; at += 16 * kWave) move(first + (plane * kPlane + at));
+  }
+}
+
+}  // namespace am::ssd

@@ -1,0 +1,156 @@
+//! The kernel instances, by the arithmetic that they use: `kernels-common/ssd/engine.h`.
+
+use super::params::{SsdBackwardParams, SsdForwardParams, SsdStatesParams};
+use crate::gpu::{Device, Kernel, Matrix, Unit};
+use crate::tensor::{DType, Tensor};
+
+/// The most threads in a block.
+pub const MAX_THREADS: usize = 256;
+/// The bytes of a `Step` or of a `Findings`.
+pub const RECORD: usize = 16;
+
+pub struct Engine {
+    /// The tokens of a chunk, and the side of a tile.
+    pub size: usize,
+    pub tile_bytes: usize,
+    pub wide_bytes: usize,
+    /// The dtype that can be copied into a tile as it is.
+    copied: DType,
+    pub states: Kernel,
+    /// The forward kernel that holds `most_n_tiles` tiles of the state, and that which holds one.
+    pub forward: Kernel,
+    pub narrow_forward: Option<Kernel>,
+    pub most_n_tiles: usize,
+    pub backward: Kernel,
+}
+
+const fn has_matrix_units(_: u32, matrix: Matrix) -> bool {
+    !matches!(matrix, Matrix::None)
+}
+
+/// RDNA's fragments are large, and two tiles of the state would not fit its registers.
+const fn holds_two_tiles(_: u32, matrix: Matrix) -> bool {
+    matches!(matrix, Matrix::Mma | Matrix::Mfma)
+}
+
+macro_rules! kernel {
+    ($params:ty, $kind:literal, $suffix:expr, $engine:literal $(, $tiles:literal)?) => {
+        Kernel::new::<$params>(
+            concat!("ssd_", $kind, "_", $suffix),
+            concat!("ssd::", $kind, "<ssd::", $engine, $(", ", $tiles,)? ">"),
+            MAX_THREADS as u32,
+            1,
+        )
+    };
+}
+
+macro_rules! matrix_engine {
+    ($suffix:literal, $engine:literal, $dtype:expr) => {
+        Engine {
+            size: 64,
+            tile_bytes: 64 * 64 * 2,
+            wide_bytes: 64 * 64 * 4,
+            copied: $dtype,
+            states: kernel!(SsdStatesParams, "states", $suffix, $engine).only(has_matrix_units),
+            forward: kernel!(SsdForwardParams, "forward", concat!($suffix, "_128"), $engine, 2)
+                .only(holds_two_tiles),
+            narrow_forward: Some(
+                kernel!(SsdForwardParams, "forward", concat!($suffix, "_64"), $engine, 1)
+                    .only(has_matrix_units),
+            ),
+            most_n_tiles: 2,
+            backward: kernel!(SsdBackwardParams, "backward", $suffix, $engine)
+                .only(has_matrix_units),
+        }
+    };
+}
+
+static BF16: Engine = matrix_engine!("bf16", "Bf16", DType::BF16);
+static F16: Engine = matrix_engine!("f16", "F16", DType::F16);
+static FMA: Engine = Engine {
+    size: 32,
+    tile_bytes: 32 * 32 * 4,
+    wide_bytes: 32 * 32 * 4,
+    copied: DType::F32,
+    states: kernel!(SsdStatesParams, "states", "fma", "Fma"),
+    forward: kernel!(SsdForwardParams, "forward", "fma", "Fma", 2),
+    narrow_forward: None,
+    most_n_tiles: 2,
+    backward: kernel!(SsdBackwardParams, "backward", "fma", "Fma"),
+};
+
+pub static FORWARD_UNIT: Unit = Unit {
+    name: "ssd_forward",
+    header: "ssd/forward.h",
+    kernels: &[
+        &BF16.states,
+        &BF16.forward,
+        BF16.narrow_forward.as_ref().unwrap(),
+        &F16.states,
+        &F16.forward,
+        F16.narrow_forward.as_ref().unwrap(),
+        &FMA.states,
+        &FMA.forward,
+    ],
+};
+
+pub static BACKWARD_UNIT: Unit = Unit {
+    name: "ssd_backward",
+    header: "ssd/backward.h",
+    kernels: &[&BF16.backward, &F16.backward, &FMA.backward],
+};
+
+impl Engine {
+    /// The engine whose operands hold values of `dtype` exactly.
+    pub fn for_dtype(dtype: DType, device: &Device) -> &'static Self {
+        match dtype {
+            DType::BF16 if device.matrix != Matrix::None => &BF16,
+            DType::F16 if device.matrix != Matrix::None => &F16,
+            _ => &FMA,
+        }
+    }
+
+    /// Whether a tile holds float32 values.
+    pub fn is_fine(&self) -> bool {
+        self.copied == DType::F32
+    }
+
+    /// A wave takes 16 rows of a tile.
+    pub fn threads(&self, device: &Device) -> usize {
+        self.size / 16 * device.wave as usize
+    }
+
+    /// The tiles that cover `count` values. There is always one, which carries the skip connection.
+    pub fn tiles(&self, count: usize) -> usize {
+        count.div_ceil(self.size).max(1)
+    }
+
+    pub fn can_copy(&self, tensor: &Tensor) -> bool {
+        tensor.dtype() == self.copied && is_in_runs(tensor)
+    }
+
+    /// The forward kernel for a state of `n_tiles`, and how many of them it takes.
+    pub fn forward_for(&'static self, n_tiles: usize, device: &Device) -> (&'static Kernel, usize) {
+        match &self.narrow_forward {
+            Some(narrow) if n_tiles == 1 || !holds_two_tiles(device.wave, device.matrix) => (narrow, 1),
+            _ => (&self.forward, self.most_n_tiles),
+        }
+    }
+
+    /// The shared memory of `States` in states.h.
+    pub fn states_bytes(&self, device: &Device) -> usize {
+        let depth = if copies_in_background(device) { 4 } else { 1 };
+        depth * (2 * self.tile_bytes + self.size * RECORD) + self.tile_bytes
+    }
+}
+
+/// Whether a tensor's features are whole, aligned runs of 16 bytes.
+pub fn is_in_runs(tensor: &Tensor) -> bool {
+    let bytes = tensor.shape()[3] * tensor.dtype().size();
+    !tensor.is_empty() && tensor.is_aligned_along(3, 16) && bytes.is_multiple_of(16)
+}
+
+/// `kAsyncCopies` in device code.
+pub fn copies_in_background(device: &Device) -> bool {
+    device.matrix == Matrix::Mma
+}
