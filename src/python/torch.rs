@@ -98,7 +98,9 @@ impl Torch {
     }
 
     pub fn stream(&self, py: Python<'_>, vendor: Vendor, ordinal: usize) -> PyResult<usize> {
-        if let Some(exchange) = self.exchange {
+        // torch's table has its answer under `#ifdef USE_CUDA`, and else gives the null stream with
+        // no error. On ROCm we ask what torch's own generated code asks.
+        if let (Some(exchange), Vendor::Nvidia) = (self.exchange, vendor) {
             return exchange.stream(py, vendor, ordinal);
         }
         let getter = intern!(py, "_cuda_getCurrentRawStream");
