@@ -43,6 +43,9 @@ def _compile_flags(target: Target) -> list[str]:
     return [
         *("clang", "-x", "hip", "--offload-device-only", "--no-gpu-bundle-output"),
         f"--offload-arch={_SAME_CODE.get(target.name, target.name)}",
+        # Merging what the branches on a dtype share would split their vector loads, and index
+        # registers by a variable, which puts them in scratch memory.
+        *("-mllvm", "-hoist-common-insts=false", "-mllvm", "-sink-common-insts=false"),
         *("-nogpuinc", "-nogpulib", "-O3", "-std=c++17", "-fno-strict-aliasing"),
         _CODE_OBJECT_VERSION,
         *("-mllvm", "-inline-threshold=100000"),  # lambdas too: a call would need scratch
