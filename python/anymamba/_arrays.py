@@ -17,15 +17,22 @@ else:
     Array = Any
 
 
+def attribute(value: Any, name: str, default: Any = None) -> Any:
+    """``getattr`` with a default, which torch 2.4's compiler cannot trace on a tensor."""
+    try:
+        return getattr(value, name)
+    except AttributeError:
+        return default
+
+
 def shape_of(caller: str, name: str, array: Array, axes: str, *ranks: int) -> tuple[int, ...]:
     """The shape of an argument that outputs are sized from, which must have one of ``ranks``.
 
     ``axes`` describes it, as in ``"(batch, dim, seqlen)"``. Rust checks everything else.
     """
-    shape = getattr(array, "shape", None)
+    shape = attribute(array, "shape")
     if shape is None:
-        got = type(array).__name__
-        raise TypeError(f"{caller}: {name} must be a torch tensor or a NumPy array, got {got}")
+        raise _not_an_array(caller, name, array)
     if len(shape) not in ranks:
         raise ValueError(f"{caller}: {name} must have shape {axes}, got {tuple(shape)}")
     return shape
@@ -70,7 +77,7 @@ def wants_gradient(*arrays: Array | None) -> bool:
         for array in arrays:
             if isinstance(array, torch.Tensor) and array.requires_grad:
                 return True
-    return (
+    return not torch.compiler.is_compiling() and (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
 
@@ -82,7 +89,7 @@ def _not_an_array(caller: str, name: str, value: Any) -> TypeError:
 
 def empty_dense(caller: str, name: str, array: Array, dtype: Any = None) -> Array:
     """``empty`` with the shape of the argument ``name``, which has not been checked yet."""
-    shape = getattr(array, "shape", None)
+    shape = attribute(array, "shape")
     if shape is None:
         raise _not_an_array(caller, name, array)
     return empty(array, shape, dtype)
@@ -101,7 +108,7 @@ def expect_shape(
     caller: str, name: str, array: Array, like: Array, shape: Sequence[int] | None
 ) -> Array:
     """Check the dtype, shape and device (``like``'s) of an argument that Python computes with."""
-    if not hasattr(array, "shape"):
+    if attribute(array, "shape") is None:
         raise _not_an_array(caller, name, array)
     if str(array.dtype).rpartition(".")[2] not in ("float32", "float16", "bfloat16"):
         raise TypeError(f"{caller}: {name} must be float32, float16 or bfloat16, got {array.dtype}")
@@ -114,7 +121,7 @@ def expect_shape(
 
 def expect_beside(caller: str, name: str, array: Array, like: Array) -> None:
     """Require ``array`` on ``like``'s device: torch's products let a meta tensor pass."""
-    place, expected = (getattr(each, "device", "cpu") for each in (array, like))
+    place, expected = (attribute(each, "device", "cpu") for each in (array, like))
     if place != expected:
         raise ValueError(f"{caller}: {name} must be on {expected!r}, got {place!r}")
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental import _config as symbolic_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anymamba import _core
@@ -21,11 +22,11 @@ every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler(monkeypatch):
+def _fresh_compiler():
     # Otherwise sizes that happen to be equal become one symbol.
-    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False, raising=False)
+    settings = {"use_duck_shape": False} if hasattr(symbolic_config, "use_duck_shape") else {}
     torch.compiler.reset()
-    with poison_new_tensors(False):
+    with poison_new_tensors(False), symbolic_config.patch(settings):
         yield
 
 

@@ -106,7 +106,7 @@ def test_freed_storage_is_refused(device, call):
     arguments = with_gradients(call.arguments(device), False)
     for name in floats_in(arguments):
         if not any(part in name for part in THROUGH_TORCH):
-            with pytest.raises((ValueError, RuntimeError), match="storage"):
+            with pytest.raises((TypeError, ValueError, RuntimeError), match="storage"):
                 call.function(**arguments | {name: freed(arguments[name])})
 
 

@@ -41,7 +41,7 @@ class Call(NamedTuple):
 
 
 def tensors_of(result):
-    results = result if isinstance(result, tuple | list) else [result]
+    results = result if isinstance(result, (tuple, list)) else [result]
     return [tensor for tensor in results if tensor is not None]
 
 

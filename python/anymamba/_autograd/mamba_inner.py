@@ -41,12 +41,12 @@ def _product(weight: Tensor, matrix: Tensor, like: Tensor) -> Tensor:
 
 
 def _scan_inputs(
-    caller: str, arguments: InnerArguments, features: Tensor | None
+    caller: str, arguments: InnerArguments, channel_last: bool, features: Tensor | None
 ) -> tuple[ScanInputs, Tensor]:
     """Everything before the scan. Backward passes the small ``features`` that forward returned."""
     x, z = arguments.xz.chunk(2, dim=1)
     projection, expansion = arguments.x_proj_weight, arguments.delta_proj_weight
-    u = _empty(x, x.shape[1], x.stride(1) == 1, projection.dtype)
+    u = _empty(x, x.shape[1], channel_last, projection.dtype)
     weight = arguments.conv1d_weight.flatten(1)
     conv_forward(caller, x.to(u.dtype), weight, arguments.conv1d_bias, True, out=u)
     if features is None:
@@ -61,7 +61,7 @@ def _scan_inputs(
 def _forward(
     caller: str, arguments: InnerArguments, for_backward: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    inputs, features = _scan_inputs(caller, arguments, None)
+    inputs, features = _scan_inputs(caller, arguments, arguments.xz.stride(1) == 1, None)
     checkpoints = empty_checkpoints(inputs) if for_backward else None
     batch, dim, seqlen = inputs.u.shape
     y = _empty(inputs.u, dim, _is_ragged(inputs.u), inputs.u.dtype)
@@ -79,6 +79,7 @@ class _Inner(Function):
         out, features, checkpoints = _forward(caller, arguments, True)
         ctx.save_for_backward(features, checkpoints, *values[:-1])
         ctx.caller, ctx.delta_softplus = caller, arguments.delta_softplus
+        ctx.channel_last = arguments.xz.stride(1) == 1
         return out
 
     @staticmethod
@@ -86,14 +87,14 @@ class _Inner(Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Any, ...]:
         features, checkpoints, *values = (*ctx.saved_tensors, ctx.delta_softplus)
         arguments = InnerArguments(*values)
-        inputs, _ = _scan_inputs(ctx.caller, arguments, features)
+        inputs, _ = _scan_inputs(ctx.caller, arguments, ctx.channel_last, features)
         xz, u = arguments.xz, inputs.u
         dim, rank, dstate = u.shape[1], arguments.delta_proj_weight.shape[1], inputs.A.shape[1]
 
         dout = dout.flatten(0, 1)
         dy = _product(arguments.out_proj_weight.mT, dout.mT, u)
         y = torch.empty_like(dy)
-        dxz = _empty(xz, 2 * dim, xz.stride(1) == 1, u.dtype)
+        dxz = _empty(xz, 2 * dim, ctx.channel_last, u.dtype)
         dfeatures = torch.zeros_like(features)
         du, ddelta, dA, _, _, dD, _, ddelta_bias, _ = scan_backward(
             *(ctx.caller, inputs, checkpoints, dy),

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymamba._arrays import empty_dense
+from anymamba._arrays import attribute, empty_dense
 from anymamba._autograd.guards import Function, first_order
 from anymamba._native import launch
 from anymamba._ops.gated_norm import gated_norm_backward, gated_norm_forward
@@ -100,7 +100,7 @@ def residual_norm(
     if residual is None and sum_dtype is None:
         return GatedNorm.apply(caller, x, weight, bias, None, eps, None, False, is_rms), None
     # Backward reads the sum, so it is kept at least as precisely as both of its terms.
-    dtypes = (getattr(x, "dtype", None), getattr(residual, "dtype", None))
+    dtypes = (attribute(x, "dtype"), attribute(residual, "dtype"))
     kept = dtypes[0] if dtypes[0] == dtypes[1] else torch.float32
     uses_sum = sum_dtype is not None
     out, total = _SumAndNorm.apply(caller, x, weight, bias, residual, eps, is_rms, kept, uses_sum)

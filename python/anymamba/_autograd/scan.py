@@ -32,7 +32,7 @@ class Scan(Function):
     @first_order
     def backward(ctx: Any, dout: Tensor, dlast_state: Tensor | None = None) -> tuple[Any, ...]:
         checkpoints, *arguments = (*ctx.saved_tensors, ctx.delta_softplus)
-        if dlast_state is not None and dlast_state.is_complex():
+        if dlast_state is not None:
             dlast_state = dlast_state.resolve_conj()
         inputs = ScanInputs(*arguments)
         gradients = scan_backward(ctx.caller, inputs, checkpoints, dout, dlast_state)

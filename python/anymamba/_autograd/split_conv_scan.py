@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anymamba._autograd.guards import Function, first_order
-from anymamba._autograd.ssd import gradient_of
+from anymamba._autograd.ssd import gradient_of, readable
 from anymamba._native import launch
 from anymamba._ops.conv import conv_backward
 from anymamba._ops.gated_norm import gated_norm_backward
@@ -22,7 +22,6 @@ from anymamba._ops.split_conv_scan import (
     mixer_forward,
     project,
 )
-from anymamba._ops.ssd import features_adjacent
 
 
 def _mlp_backward(width: int, zxbcdt: Tensor, dfeatures: Tensor, dzxbcdt: Tensor) -> None:
@@ -49,7 +48,7 @@ class SplitConvScan(Function):
         out_bias: Tensor | None,
         mixer: Mixer,
         final: bool,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         inputs = (
             zxbcdt,
             conv_weight,
@@ -67,11 +66,14 @@ class SplitConvScan(Function):
         ctx.save_for_backward(*inputs, out_weight, kept)
         ctx.set_materialize_grads(False)
         ctx.mixer = mixer
-        return project(features, out_weight, out_bias), final_states
+        out = project(features, out_weight, out_bias)
+        return (out, final_states) if final else out
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, dout: Tensor | None, dfinal: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
         *inputs, norm_weight, out_weight, kept = ctx.saved_tensors
         zxbcdt, conv_weight, conv_bias, dt_bias, A, D, initial_states, seq_idx = inputs
         mixer, needed = ctx.mixer, ctx.needs_input_grad
@@ -84,7 +86,7 @@ class SplitConvScan(Function):
         if dout is None:
             dfeatures = zxbcdt.new_zeros(shape)
         elif out_weight is None:
-            dfeatures = features_adjacent(dout)
+            dfeatures = readable(dout)
         else:
             dout = dout.flatten(0, 1)
             dfeatures = (dout @ out_weight).to(zxbcdt.dtype).view(shape)

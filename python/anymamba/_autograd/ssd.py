@@ -15,6 +15,11 @@ def gradient_of(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.new_empty(tensor.shape)
 
 
+def readable(dout: Tensor) -> Tensor:
+    """An arriving gradient with adjacent features. A compiler does not know its strides yet."""
+    return dout.contiguous() if torch.compiler.is_compiling() else features_adjacent(dout)
+
+
 class ChunkScan(Function):
     @staticmethod
     def forward(
@@ -34,25 +39,28 @@ class ChunkScan(Function):
         options: Options,
         final: bool,
         varlen_dtype: torch.dtype | None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    ) -> tuple[Tensor, ...]:
         inputs = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, start_states)
         results = ssd_forward(inputs, options, final, varlen_dtype)
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        ctx.options = options
-        return results
+        ctx.options, ctx.final = options, final
+        # torch 2.4's compiler takes no None among the results.
+        return tuple([result for result in results if result is not None])
 
     @staticmethod
     @first_order
     def backward(
-        ctx: Any, dout: Tensor | None, dfinal: Tensor | None, dvarlen: Tensor | None
+        ctx: Any, dout: Tensor | None, dfinal: Tensor | None = None, dvarlen: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
+        if not ctx.final:
+            dfinal, dvarlen = None, dfinal
         inputs = ctx.saved_tensors
         dout = torch.zeros_like(inputs[0]) if dout is None else dout
         gradients = [gradient_of(tensor) for tensor in inputs[:8]]
         dinitial, dstart = (
             gradient_of(inputs[i]) if ctx.needs_input_grad[i] else None for i in (8, 11)
         )
-        arriving = (features_adjacent(dout), dfinal, dvarlen)
+        arriving = (readable(dout), dfinal, dvarlen)
         launch("ssd_backward", NAME, *inputs, *arriving, *gradients, dinitial, dstart, *ctx.options)
         return (*gradients, dinitial, None, None, dstart, None, None, None)

@@ -2,7 +2,7 @@
 
 from numpy import ndarray
 
-from anymamba._arrays import Array, empty, empty_like, shape_of, wants_gradient
+from anymamba._arrays import Array, attribute, empty, empty_like, shape_of, wants_gradient
 from anymamba._native import launch
 
 
@@ -75,7 +75,7 @@ def conv_backward(
     """The gradients of x, weight, bias and initial_states. A given ``dx`` is filled in place."""
     if dx is None:
         dx = empty_like(x)
-    if dout.is_cuda and dout.shape == x.shape and _is_across_the_grain(dout, x):
+    if _is_across_the_grain(dout, x):
         # One copy costs less than reading it element by element.
         dout = empty_like(x).copy_(dout)
     dweight = empty_like(weight)
@@ -87,6 +87,11 @@ def conv_backward(
 
 
 def _is_across_the_grain(dout: Array, x: Array) -> bool:
+    import torch
+
+    # A compiler does not know the strides of a gradient yet, and gives it the output's.
+    if torch.compiler.is_compiling() or not dout.is_cuda or dout.shape != x.shape:
+        return False
     return any(x.stride(axis) == 1 != dout.stride(axis) and x.shape[axis] > 1 for axis in (-1, -2))
 
 
@@ -131,7 +136,7 @@ def causal_conv1d_fn(
     else:
         axes = "(sequences, dim, columns)"
         columns = shape_of(caller, "final_states_out", final_states_out, axes, 3)[2]
-        if hasattr(initial_states, "shape"):
+        if attribute(initial_states, "shape") is not None:
             # A caller that streams passes one buffer as both.
             initial_states = _copied(initial_states)
 

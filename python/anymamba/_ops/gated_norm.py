@@ -1,6 +1,6 @@
 """The gated norms."""
 
-from anymamba._arrays import Array, as_rows, empty_dense, wants_gradient
+from anymamba._arrays import Array, as_rows, attribute, empty_dense, wants_gradient
 from anymamba._native import launch
 
 
@@ -63,7 +63,7 @@ def _gated_norm(
     before: bool,
     is_rms: bool,
 ) -> Array:
-    if getattr(x, "ndim", 0) > 3:
+    if attribute(x, "ndim", 0) > 3:
         rows, z = as_rows(caller, x, x=x, z=z)
         out = _gated_norm(caller, rows, weight, bias, z, eps, group_size, before, is_rms)
         return out.reshape(x.shape)

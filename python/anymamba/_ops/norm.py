@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from anymamba._arrays import Array, as_rows, cast, empty_dense, expect_shape, wants_gradient
+from anymamba._arrays import (
+    Array,
+    as_rows,
+    attribute,
+    cast,
+    empty_dense,
+    expect_shape,
+    wants_gradient,
+)
 from anymamba._native import launch
 
 
@@ -44,13 +52,13 @@ def _add_norm(
     in_fp32: bool,
 ) -> Any:
     """The norm of ``x + residual``, and that sum too if ``prenorm``."""
-    if getattr(x, "ndim", 0) > 3:
+    if attribute(x, "ndim", 0) > 3:
         rows, residual = as_rows(caller, x, x=x, residual=residual)
         result = _add_norm(caller, rows, weight, bias, residual, eps, is_rms, prenorm, in_fp32)
         return tuple(r.reshape(x.shape) for r in result) if prenorm else result.reshape(x.shape)
     sum_dtype = None
     if prenorm and residual is not None:
-        sum_dtype = getattr(residual, "dtype", None)
+        sum_dtype = attribute(residual, "dtype")
     elif prenorm and in_fp32:
         sum_dtype = "float32"
     if wants_gradient(x, weight, bias, residual):

@@ -116,7 +116,7 @@ def mixer_forward(mixer: Mixer, inputs: tuple[Any, ...], final: bool) -> tuple[A
     state = (batch, mixer.nheads, mixer.headdim, mixer.dstate)
     final_states = empty(zxbcdt, state, "float32") if final else None
 
-    def scan(gate: Array | None, out: Array) -> None:
+    def scan(gate: Array, out: Array) -> None:
         tensors = (x, dt, A, B, C, D, gate, dt_bias, initial_states, seq_idx, *[None] * 4)
         outputs = (mixer.heads(out), final_states, None)
         launch("ssd_forward", NAME, *tensors, *outputs, *mixer.scan_options)
@@ -238,8 +238,7 @@ def mamba_split_conv1d_scan_combined(
     if wants_gradient(*inputs, *projection):
         from anymamba._autograd.split_conv_scan import SplitConvScan
 
-        out, final_states = SplitConvScan.apply(*inputs, *projection, mixer, final)
-    else:
-        features, _, final_states = mixer_forward(mixer, inputs, final)
-        out = project(features, *projection)
+        return SplitConvScan.apply(*inputs, *projection, mixer, final)
+    features, _, final_states = mixer_forward(mixer, inputs, final)
+    out = project(features, *projection)
     return (out, final_states) if final else out

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from anymamba._arrays import Array, empty, shape_of, wants_gradient
+from anymamba._arrays import Array, attribute, empty, shape_of, wants_gradient
 from anymamba._native import launch, renaming
 
 NAME = "mamba_chunk_scan_combined"
@@ -46,7 +46,7 @@ def checked_limits(
 
 def features_adjacent(array: Array) -> Array:
     """``array``, or on a GPU a copy if its last axis is strided, which the kernels read slowly."""
-    if getattr(array, "is_cuda", False) and array.ndim and array.stride(-1) != 1:
+    if attribute(array, "is_cuda", False) and array.ndim and array.stride(-1) != 1:
         return array.contiguous()
     return array
 
@@ -54,7 +54,7 @@ def features_adjacent(array: Array) -> Array:
 def matrix_operands(*arrays: Array | None) -> list[Array]:
     """x, B, C and z as the kernels want them: of one dtype, so float32 if theirs differ."""
     given = [array for array in arrays if array is not None]
-    dtypes = [getattr(array, "dtype", None) for array in given]
+    dtypes = [attribute(array, "dtype") for array in given]
     mixed = any(dtype != dtypes[0] for dtype in dtypes)
     operands: list[Any] = list(arrays)
     if mixed and all(_dtype_name(dtype) in _FLOATS for dtype in dtypes):
@@ -62,7 +62,7 @@ def matrix_operands(*arrays: Array | None) -> list[Array]:
             a if a is None else a.astype("float32") if isinstance(a, ndarray) else a.float()
             for a in operands
         ]
-    return [features_adjacent(array) for array in operands]
+    return [None if array is None else features_adjacent(array) for array in operands]
 
 
 def sequence_count(caller: str, name: str, offsets: Array) -> int:

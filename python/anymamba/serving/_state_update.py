@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from anymamba._arrays import Array, empty_dense, wants_gradient
+from anymamba._arrays import Array, attribute, empty_dense, wants_gradient
 from anymamba._native import launch
 
 _CALLER = "serving.selective_state_update"
@@ -16,7 +16,7 @@ def _seed_beside(state: Array) -> Array:
         return np.random.randint(2**32, size=1, dtype=np.int64)
     import torch
 
-    return torch.randint(2**32, (1,), device=getattr(state, "device", None))
+    return torch.randint(2**32, (1,), device=attribute(state, "device"))
 
 
 def selective_state_update(

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::number::Coefficients::Varying;
 use super::number::{Coefficients, Number};
 use super::schedule::Piece;
 use super::{STEPS, Task};
@@ -226,10 +227,13 @@ impl Steps {
     /// Takes the strip's state through the piece, and adds its outputs to `y`.
     pub fn scan(&mut self, inputs: &Inputs, strip: &mut Strip, shared: &Shared) {
         let (coefficients, a, state) = strip.coefficients(shared);
-        if inputs.parts == 1 {
-            vectorized!(simd => self.recur::<_, 1>(simd, a, coefficients, state))
-        } else {
-            vectorized!(simd => self.recur::<_, 2>(simd, a, coefficients, state))
+        match (inputs.parts, coefficients) {
+            // The usual case has its own copy of the loop, which asks at no step what B and C are.
+            (1, [Varying(b), Varying(c)]) => {
+                vectorized!(simd => self.recur::<_, 1>(simd, a, [Varying(b), Varying(c)], state))
+            }
+            (1, _) => vectorized!(simd => self.recur::<_, 1>(simd, a, coefficients, state)),
+            _ => vectorized!(simd => self.recur::<_, 2>(simd, a, coefficients, state)),
         }
     }
 

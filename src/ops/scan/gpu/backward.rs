@@ -83,7 +83,9 @@ fn state_block(inputs: &Inputs, device: &Device, tiling: &Tiling) -> (usize, usi
 
 /// The chunks in a sequence that leave the busiest compute unit with least to do.
 fn chunks(inputs: &Inputs, device: &Device, channel_blocks: usize) -> usize {
-    if let Some(chunks) = super::knob("K_CHUNKS") { return chunks; } // KNOB
+    if let Some(chunks) = super::knob("K_CHUNKS") {
+        return chunks;
+    } // KNOB
     let length = (inputs.batch * inputs.seqlen).div_ceil(inputs.sequences.max(1));
     let tiles = length.div_ceil(CHECKPOINT_STEPS);
     let cost = |chunks: usize| {
@@ -111,7 +113,10 @@ pub fn backward(
     if checkpoints.is_none() && !checkpoint_shape.contains(&0) {
         checkpoints = Some(scratch.tensor("checkpoints", DType::F32, &checkpoint_shape)?);
         let start_states = problem.start_states;
-        launches.push(forward(&Forward { start_states, checkpoints, ..Forward::new(*inputs) }, device)?);
+        launches.push(forward(
+            &Forward { start_states, checkpoints, ..Forward::new(*inputs) },
+            device,
+        )?);
     }
 
     let ([summary, main], channels) = match (inputs.is_usual(), parts) {

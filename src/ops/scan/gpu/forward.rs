@@ -74,7 +74,12 @@ struct Shape {
 
 impl Shape {
     /// None if the states do not fit in shared memory.
-    fn new(problem: &Forward, device: &Device, kernel: &'static Kernel, lanes: usize) -> Option<Self> {
+    fn new(
+        problem: &Forward,
+        device: &Device,
+        kernel: &'static Kernel,
+        lanes: usize,
+    ) -> Option<Self> {
         let inputs = &problem.inputs;
         let (channels, steps) = (THREADS / lanes, lanes * LANE_STEPS);
         let (record, least) = if inputs.is_usual() { (2, 4) } else { (inputs.parts, 1) };
@@ -82,7 +87,8 @@ impl Shape {
         let per_state = coefficient_floats(steps, inputs.parts);
         let wanted = (device.shared_per_unit / kernel.min_blocks as usize).saturating_sub(1024);
         let fitting = (wanted.min(device.shared_per_block) / 4).saturating_sub(states) / per_state;
-        let state_block = 1 << fitting.min(inputs.dstate.next_power_of_two()).clamp(least, 32).ilog2();
+        let state_block =
+            1 << fitting.min(inputs.dstate.next_power_of_two()).clamp(least, 32).ilog2();
         let tiling = inputs.tiling(None, &[problem.out, problem.ungated], channels, steps);
         let room_floats = (state_block * per_state).max(2 * tiling.buffer_bytes / 4);
         let shared = 4 * (room_floats + states);

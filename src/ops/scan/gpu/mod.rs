@@ -84,7 +84,13 @@ impl Inputs {
     }
 
     /// `outputs` are those that have a value for each token.
-    fn tiling(&self, dout: Option<Tensor>, outputs: &[Option<Tensor>], channels: usize, steps: usize) -> Tiling {
+    fn tiling(
+        &self,
+        dout: Option<Tensor>,
+        outputs: &[Option<Tensor>],
+        channels: usize,
+        steps: usize,
+    ) -> Tiling {
         let tokens = [Some(self.delta), Some(self.u), self.z, dout];
         let all = || tokens.iter().chain(outputs).flatten();
         let size = all().map(|tensor| tensor.dtype().size()).max().unwrap_or(0);
@@ -138,4 +144,6 @@ fn coefficient_floats(steps: usize, parts: usize) -> usize {
     2 * (steps * parts + 4)
 }
 
-pub fn knob(name: &str) -> Option<usize> { std::env::var(name).ok()?.parse().ok() } // KNOB
+pub fn knob(name: &str) -> Option<usize> {
+    std::env::var(name).ok()?.parse().ok()
+} // KNOB

@@ -1,6 +1,8 @@
 //! The backward plan: for a slab of heads at a time, the states beside each chunk, then the chunks.
 
-use super::engine::{BACKWARD_UNIT, Engine, FORWARD_UNIT, MAX_THREADS, RECORD, copies_in_background};
+use super::engine::{
+    BACKWARD_UNIT, Engine, FORWARD_UNIT, MAX_THREADS, RECORD, copies_in_background,
+};
 use super::forward::{emit, float_tokens, states, walks};
 use super::params::{SsdBackwardParams, SsdKept, SsdStatesParams};
 use super::steps::{Fill, Steps};
@@ -13,14 +15,23 @@ use crate::tensor::{DType, Tensor};
 /// Kept states may take this much memory, or twice what `x` does if that is more.
 const KEPT_BYTES: usize = 32 << 20;
 
-pub fn backward(problem: &Backward, device: &Device, scratch: &mut dyn Scratch) -> Result<Vec<Launch>> {
+pub fn backward(
+    problem: &Backward,
+    device: &Device,
+    scratch: &mut dyn Scratch,
+) -> Result<Vec<Launch>> {
     let inputs = &problem.inputs;
     let Inputs { batch, seqlen, nheads, headdim, ngroups, dstate, .. } = *inputs;
     // A gated gradient is a computed value, which 16 bits would round.
     let engine = Engine::for_dtype(inputs.z.map_or(inputs.x.dtype(), |_| DType::F32), device);
     let fills = [
         Fill { from: problem.dfinal_states, to: problem.dinitial_states, ..Fill::default() },
-        Fill { from: problem.dend_states, to: problem.dstart_states, per_range: true, ..Fill::default() },
+        Fill {
+            from: problem.dend_states,
+            to: problem.dstart_states,
+            per_range: true,
+            ..Fill::default()
+        },
     ];
     let ends = inputs.cu_seqlens.filter(|_| inputs.restart || problem.dend_states.is_some());
     let mut launches = Vec::new();
@@ -91,17 +102,34 @@ pub fn backward(problem: &Backward, device: &Device, scratch: &mut dyn Scratch) 
         let heads = slab_heads.min(nheads - first);
         (walk.first_head, walk.heads) = (first as i32, Divisor::new("nheads", heads)?);
         if !tiles.is_empty() {
-            let (blocks, bytes) = (batch * 2 * heads * p_tiles * n_tiles, engine.states_bytes(device));
-            launches.push(Launch::new(&FORWARD_UNIT, &engine.states, blocks, threads, bytes, &walk)?);
+            let (blocks, bytes) =
+                (batch * 2 * heads * p_tiles * n_tiles, engine.states_bytes(device));
+            launches.push(Launch::new(
+                &FORWARD_UNIT,
+                &engine.states,
+                blocks,
+                threads,
+                bytes,
+                &walk,
+            )?);
         }
-        (params.first_head, params.slices) = (first as i32, Divisor::new("nheads", heads / slice_heads)?);
+        (params.first_head, params.slices) =
+            (first as i32, Divisor::new("nheads", heads / slice_heads)?);
         for first_tile in (0..n_tiles).step_by(block.teams) {
             let teams = block.teams.min(n_tiles - first_tile);
             (params.first_n_tile, params.teams) = (first_tile as i32, teams as i32);
-            (params.emit.is_first, params.emit.is_last) = (first_tile == 0, first_tile + teams == n_tiles);
+            (params.emit.is_first, params.emit.is_last) =
+                (first_tile == 0, first_tile + teams == n_tiles);
             let blocks = by_turn[0] * (heads / slice_heads);
             let kernel = &engine.backward;
-            launches.push(Launch::new(&BACKWARD_UNIT, kernel, blocks, teams * threads, block.shared, &params)?);
+            launches.push(Launch::new(
+                &BACKWARD_UNIT,
+                kernel,
+                blocks,
+                teams * threads,
+                block.shared,
+                &params,
+            )?);
         }
     }
     launches.push(steps.finish(findings, problem.ddt, sums)?);
@@ -126,7 +154,10 @@ impl Block {
         let teams = n_tiles.min(MAX_THREADS / engine.threads(device)).min(2);
         let stages = if copies_in_background(device) && !engine.is_fine() { 2 } else { 1 };
         let choices = [with(teams, stages), with(teams, 1)];
-        choices.into_iter().find(|block| block.shared <= device.shared_per_block).unwrap_or(with(1, 1))
+        choices
+            .into_iter()
+            .find(|block| block.shared <= device.shared_per_block)
+            .unwrap_or(with(1, 1))
     }
 }
 
@@ -152,7 +183,14 @@ impl Kept {
     }
 
     /// The heads that a block takes, which divide a group, and those whose states are kept at once.
-    fn slices(&self, inputs: &Inputs, engine: &Engine, steps: &Steps, block: &Block, device: &Device) -> [usize; 2] {
+    fn slices(
+        &self,
+        inputs: &Inputs,
+        engine: &Engine,
+        steps: &Steps,
+        block: &Block,
+        device: &Device,
+    ) -> [usize; 2] {
         let (nheads, group_heads) = (inputs.nheads.max(1), (inputs.nheads / inputs.ngroups).max(1));
         let p_tiles = engine.tiles(inputs.headdim);
         let head_bytes = self.slots * p_tiles * engine.tiles(inputs.dstate) * 2 * engine.tile_bytes;
@@ -166,13 +204,15 @@ impl Kept {
             let slabs = nheads.div_ceil(most / slice * slice);
             (nheads / slice).div_ceil(slabs) * slice
         };
-        let places = device.compute_units as usize * (device.shared_per_unit / block.shared).clamp(1, 4);
+        let places =
+            device.compute_units as usize * (device.shared_per_unit / block.shared).clamp(1, 4);
         // Starting a block, and storing and adding its sums, costs as much as three strips.
         let cost = |&slice: &usize| {
             let blocks = inputs.batch * steps.turns * (slab(slice) / slice);
             nheads.div_ceil(slab(slice)) * blocks.div_ceil(places) * (slice * p_tiles + 3)
         };
-        let divisors = (1..=most.min(group_heads)).rev().filter(|&slice| group_heads.is_multiple_of(slice));
+        let divisors =
+            (1..=most.min(group_heads)).rev().filter(|&slice| group_heads.is_multiple_of(slice));
         let slice = super::knob("K_SLICE").unwrap_or(divisors.min_by_key(cost).unwrap_or(1)); // KNOB
         [slice, slab(slice)]
     }

@@ -132,7 +132,9 @@ impl Engine {
     /// The forward kernel for a state of `n_tiles`, and how many of them it takes.
     pub fn forward_for(&'static self, n_tiles: usize, device: &Device) -> (&'static Kernel, usize) {
         match &self.narrow_forward {
-            Some(narrow) if n_tiles == 1 || !holds_two_tiles(device.wave, device.matrix) => (narrow, 1),
+            Some(narrow) if n_tiles == 1 || !holds_two_tiles(device.wave, device.matrix) => {
+                (narrow, 1)
+            }
             _ => (&self.forward, self.most_n_tiles),
         }
     }

@@ -8,7 +8,11 @@ use crate::gpu::{Array, Device, Divisor, Launch, Scratch, View};
 use crate::ops::ssd::{Forward, Inputs};
 use crate::tensor::{DType, Tensor};
 
-pub fn forward(problem: &Forward, device: &Device, scratch: &mut dyn Scratch) -> Result<Vec<Launch>> {
+pub fn forward(
+    problem: &Forward,
+    device: &Device,
+    scratch: &mut dyn Scratch,
+) -> Result<Vec<Launch>> {
     let Forward { inputs, ends, .. } = problem;
     let engine = Engine::for_dtype(inputs.x.dtype(), device);
     let unless_walked = Fill { only_empty: true, ..Fill::default() };
@@ -35,7 +39,12 @@ pub fn float_tokens(inputs: &Inputs, scratch: &mut dyn Scratch) -> Result<Tensor
 }
 
 /// The way out for a result that launches make in `passes`, before their flags are set.
-pub fn emit(inputs: &Inputs, out: Tensor, passes: usize, scratch: &mut dyn Scratch) -> Result<SsdEmit> {
+pub fn emit(
+    inputs: &Inputs,
+    out: Tensor,
+    passes: usize,
+    scratch: &mut dyn Scratch,
+) -> Result<SsdEmit> {
     Ok(SsdEmit {
         out: out.into(),
         carry: (passes > 1).then(|| float_tokens(inputs, scratch)).transpose()?.into(),
@@ -49,7 +58,12 @@ pub fn emit(inputs: &Inputs, out: Tensor, passes: usize, scratch: &mut dyn Scrat
 }
 
 /// The parameters of a walk for the states alone, with no outputs yet.
-pub fn states(inputs: &Inputs, engine: &Engine, steps: &Steps, dy: Tensor) -> Result<SsdStatesParams> {
+pub fn states(
+    inputs: &Inputs,
+    engine: &Engine,
+    steps: &Steps,
+    dy: Tensor,
+) -> Result<SsdStatesParams> {
     let tokens = [inputs.x, inputs.b, dy, inputs.c];
     let one = Divisor::new("", 1)?;
     Ok(SsdStatesParams {
@@ -59,7 +73,12 @@ pub fn states(inputs: &Inputs, engine: &Engine, steps: &Steps, dy: Tensor) -> Re
         dends: None.into(),
         dfinal: None.into(),
         out: None.into(),
-        kept: SsdKept { tiles: None.into(), starts_given: false, ends_given: false, final_given: false },
+        kept: SsdKept {
+            tiles: None.into(),
+            starts_given: false,
+            ends_given: false,
+            final_given: false,
+        },
         n_tiles: Divisor::new("dstate", engine.tiles(inputs.dstate))?,
         p_tiles: Divisor::new("headdim", engine.tiles(inputs.headdim))?,
         heads: Divisor::new("nheads", inputs.nheads.max(1))?,
@@ -71,8 +90,16 @@ pub fn states(inputs: &Inputs, engine: &Engine, steps: &Steps, dy: Tensor) -> Re
 }
 
 /// The segments in a row that finish soonest. Time is counted in walks over one chunk.
-fn segments(inputs: &Inputs, engine: &Engine, chunks: usize, resident: usize, device: &Device) -> usize {
-    if let Some(k) = super::knob("K_SEGMENTS") { return k; } // KNOB
+fn segments(
+    inputs: &Inputs,
+    engine: &Engine,
+    chunks: usize,
+    resident: usize,
+    device: &Device,
+) -> usize {
+    if let Some(k) = super::knob("K_SEGMENTS") {
+        return k;
+    } // KNOB
     let units = device.compute_units as usize;
     let walkers = inputs.batch * inputs.nheads * engine.tiles(inputs.headdim);
     let n_tiles = engine.tiles(inputs.dstate);

@@ -11,4 +11,6 @@ pub use engine::{BACKWARD_UNIT, FORWARD_UNIT};
 pub use forward::forward;
 pub use steps::UNIT as STEPS_UNIT;
 
-pub fn knob(name: &str) -> Option<usize> { std::env::var(name).ok()?.parse().ok() } // KNOB
+pub fn knob(name: &str) -> Option<usize> {
+    std::env::var(name).ok()?.parse().ok()
+} // KNOB

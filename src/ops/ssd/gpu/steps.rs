@@ -209,7 +209,12 @@ impl Steps {
     }
 
     /// The launch that turns `findings` into `ddt` and the partial `sums`.
-    pub fn finish(&self, findings: Tensor, ddt: Tensor, sums: [Option<Tensor>; 3]) -> Result<Launch> {
+    pub fn finish(
+        &self,
+        findings: Tensor,
+        ddt: Tensor,
+        sums: [Option<Tensor>; 3],
+    ) -> Result<Launch> {
         let params = SsdFinishParams {
             steps: self.params,
             findings: findings.into(),
