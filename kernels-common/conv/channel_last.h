@@ -112,6 +112,8 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   inputs.fetch(before, WIDTH - 1 - segment.start, WIDTH);
   inputs.fetch(x, 0, segment.end - segment.start);
   inputs.template look_ahead<kAhead>(0, segment.end - segment.start - TOKENS);
+  prefetch_index(p.offsets.values, 0);
+  prefetch_index(p.offsets.values, p.offsets.sequences);
   const Taps<CHANNELS, WIDTH> taps(p.filter, segment.channel);
   const RowMarks row_marks = RowMarks::forward(p, segment.row);
   Window<CHANNELS, WIDTH> window;

@@ -70,18 +70,28 @@ AM_DEVICE Strip<3> tokens_of(const View<3>& view, const Run& run, i32 channel) {
   return {view, view.offset(run.row, channel, run.start)};
 }
 
+// Each index tensor is a trip to memory; this lets them travel together.
+AM_DEVICE void prefetch_indices(const ConvEdgeParams& p, i32 sequence) {
+  prefetch_index(p.resumes, sequence);
+  prefetch_index(p.slots.indices, sequence);
+  prefetch_index(p.offsets.values, sequence);
+}
+
+AM_DEVICE bool is_resumed(const ConvEdgeParams& p, i32 sequence, i64 slot) {
+  if (!p.initial.present() || slot < 0) return false;
+  return !p.resumes.present() || load_index(p.resumes, p.resumes.offset(sequence)) != 0;
+}
+
 // A lane reads its initial state before it writes its final one, so they may be the same memory.
 // Shared memory holds 3 * width values for each lane.
 AM_DEVICE void forward(const ConvEdgeParams& p, u32 block) {
   const Division at = divide(block, p.tiles);
   const i32 sequence = at.quotient, channel = at.remainder * kWave + thread_index();
-  const View<1>& resumes = p.resumes;
-  if (resumes.present()) prefetch(resumes.data + resumes.offset(sequence) * p.resume_bytes);
+  prefetch_indices(p, sequence);
   const i64 slot = slot_of(p.slots, sequence);
   const Ends ends = ends_of(p, sequence);
   if (channel >= p.dim) return;
-  const bool resumed = p.initial.present() && slot >= 0 &&
-                       (!resumes.present() || load_index(resumes, resumes.offset(sequence)) != 0);
+  const bool resumed = is_resumed(p, sequence, slot);
 
   const i32 width = p.filter.width, history = width - 1;
   const i32 heads = p.out.present() ? min(history, ends.first.length) : 0;
@@ -117,6 +127,61 @@ AM_DEVICE void forward(const ConvEdgeParams& p, u32 block) {
       const i32 t = oldest_kept + column;
       state.set(column, t < 0 && t >= -history && ends.last.opens ? inputs[history + t] : value);
     });
+  }
+}
+
+// `forward` as a server calls it: one packed row with an output, at most four taps and three columns,
+// and channels that move four at a time. All of a lane's loads are in flight together.
+AM_DEVICE void forward_in_pieces(const ConvEdgeParams& p, u32 block) {
+  constexpr int kChannels = 4, kHistory = 3;
+  using Values = Piece<kChannels>;
+  const Division at = divide(block, p.tiles);
+  const i32 sequence = at.quotient, channel = (at.remainder * kWave + thread_index()) * kChannels;
+  if (channel >= p.dim) return;
+  prefetch_indices(p, sequence);
+  const Range range = range_of(p.offsets, sequence);
+  const i32 start = i32(range.start), length = i32(range.end) - start, history = p.filter.width - 1;
+  Values head[kHistory], tail[kHistory], initial[kHistory];
+  AM_UNROLL for (int i = 0; i < kHistory; ++i) {
+    if (i >= length) break;
+    head[i].fetch(p.x, p.x.offset(0, 0, start + i) + channel);
+    tail[i].fetch(p.x, p.x.offset(0, 0, start + length - 1 - i) + channel);
+  }
+  const i64 slot = slot_of(p.slots, sequence);
+  if (is_resumed(p, sequence, slot)) {
+    AM_UNROLL for (int age = 0; age < kHistory; ++age) {
+      if (age < history) initial[age].fetch(p.initial, p.initial.offset(slot, 0, history - 1 - age) + channel);
+    }
+  }
+  const Taps<kChannels, kHistory + 1> taps(p.filter, channel);
+
+  float inputs[2 * kHistory][kChannels];  // The sequence starts in the middle.
+  AM_UNROLL for (int i = 0; i < kHistory; ++i) {
+    initial[i].widen(p.initial, inputs[kHistory - 1 - i]);
+    head[i].widen(p.x, inputs[kHistory + i]);
+  }
+  AM_UNROLL for (int t = 0; t < kHistory; ++t) {
+    if (t >= min(history, length)) break;
+    float out[kChannels];
+    AM_UNROLL for (int c = 0; c < kChannels; ++c) {
+      out[c] = taps.bias[c];
+      AM_UNROLL for (int age = 0; age <= kHistory; ++age) {
+        if (age <= history) out[c] = fma(taps.weight[age][c], inputs[kHistory + t - age][c], out[c]);
+      }
+    }
+    activate_all<kChannels>(p.filter, out);
+    Values::write(p.out, p.out.offset(0, 0, start + t) + channel, out);
+  }
+  AM_UNROLL for (int age = 0; age < kHistory; ++age) {
+    if (slot < 0 || age >= p.columns) break;
+    float kept[kChannels];
+    tail[age].widen(p.x, kept);
+    AM_UNROLL for (int tokens = 0; tokens <= age; ++tokens) {
+      AM_UNROLL for (int c = 0; c < kChannels; ++c) {
+        kept[c] = length == tokens ? inputs[kHistory - 1 - age + tokens][c] : kept[c];
+      }
+    }
+    Values::write(p.tails, p.tails.offset(slot, 0, p.columns - 1 - age) + channel, kept);
   }
 }
 

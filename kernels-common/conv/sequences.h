@@ -12,6 +12,10 @@ struct Range {
 
 AM_DEVICE i64 clamp(i64 value, i64 low, i64 high) { return min(max(value, low), high); }
 
+AM_DEVICE void prefetch_index(const View<1>& view, i32 index) {
+  if (view.present()) prefetch(view.data + view.offset(index) * (view.dtype == kI64 ? 8 : view.dtype == kI32 ? 4 : 1));
+}
+
 // From the first offset to the last. Tokens outside are padding.
 AM_DEVICE Range covered(const ConvOffsets& offsets) {
   const i64 first = load_index(offsets.values, 0);

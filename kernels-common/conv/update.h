@@ -12,26 +12,29 @@ namespace am::conv::update {
 // The numbers of `Layout` in src/ops/conv/gpu/update.rs.
 enum Layout : i32 { kQueue = 0, kRing = 1, kSpeculative = 2 };
 
-constexpr int kChannels = 4, kWidth = 4, kMostRequests = 2;
+constexpr int kWidth = 4;
 
 // One token for each request, into a queue of COLUMNS columns, with a filter of at most four taps.
-// A lane owns four channels, whose state is COLUMNS pieces: a column each if CHANNEL_LAST, or else
+// A lane owns CHANNELS channels. Their state is a piece for each column if CHANNEL_LAST, or else
 // one dense run. A wave owns `requests_per_wave` requests, and a block's waves share their filters.
-template <int COLUMNS, bool CHANNEL_LAST>
+template <int CHANNELS, int COLUMNS, bool CHANNEL_LAST>
 AM_DEVICE void one_token(const ConvUpdateParams& p, u32 block) {
+  constexpr int kMostRequests = 8 / CHANNELS, kElements = CHANNELS * COLUMNS;
+  constexpr int kPiece = !CHANNEL_LAST && kElements % 8 == 0 ? 8 : CHANNELS, kPieces = kElements / kPiece;
   const Division at = divide(block, p.tiles);
-  const i32 channel = (at.remainder * kWave + thread_index() % kWave) * kChannels;
+  const i32 channel = (at.remainder * kWave + thread_index() % kWave) * CHANNELS;
   const i32 first = (at.quotient * p.waves + uniform(thread_index() / kWave)) * p.requests_per_wave;
   const i32 count = min(p.requests_per_wave, p.requests - first);
   if (channel >= p.dim || count <= 0) return;
   const i64 within = CHANNEL_LAST ? channel : i64(channel) * COLUMNS;
-  const i64 piece_stride = CHANNEL_LAST ? p.state.stride[2] : kChannels;
-  const auto index = [](int c, int column) { return CHANNEL_LAST ? column * kChannels + c : c * COLUMNS + column; };
+  const i64 piece_stride = CHANNEL_LAST ? p.state.stride[2] : kPiece;
+  const auto index = [](int c, int column) { return CHANNEL_LAST ? column * CHANNELS + c : c * COLUMNS + column; };
 
   // The slot's index is a trip to memory of its own; the filters travel meanwhile.
   Piece<1>::prefetch(p.filter.weight, p.filter.weight.offset(channel));
   if (p.filter.bias.present()) Piece<1>::prefetch(p.filter.bias, p.filter.bias.offset(channel));
-  Piece<kChannels> tokens[kMostRequests], states[kMostRequests][COLUMNS];
+  Piece<CHANNELS> tokens[kMostRequests];
+  Piece<kPiece> states[kMostRequests][kPieces];
   i64 slots[kMostRequests];
   AM_UNROLL for (int r = 0; r < kMostRequests; ++r) {
     if (r < count) tokens[r].fetch(p.x, p.x.offset(first + r) + channel);
@@ -39,20 +42,20 @@ AM_DEVICE void one_token(const ConvUpdateParams& p, u32 block) {
   AM_UNROLL for (int r = 0; r < kMostRequests; ++r) slots[r] = r < count ? slot_of(p.slots, first + r) : -1;
   AM_UNROLL for (int r = 0; r < kMostRequests; ++r) {
     if (slots[r] < 0) continue;
-    AM_UNROLL for (int i = 0; i < COLUMNS; ++i) {
+    AM_UNROLL for (int i = 0; i < kPieces; ++i) {
       states[r][i].fetch(p.state, p.state.offset(slots[r]) + within + i * piece_stride);
     }
   }
-  const Taps<kChannels, kWidth> taps(p.filter, channel);
+  const Taps<CHANNELS, kWidth> taps(p.filter, channel);
 
   AM_UNROLL for (int r = 0; r < kMostRequests; ++r) {
     if (r >= count) break;
-    float out[kChannels] = {};
+    float out[CHANNELS] = {};
     if (slots[r] >= 0) {
-      float x[kChannels], state[COLUMNS * kChannels];
+      float x[CHANNELS], state[kElements];
       tokens[r].widen(p.x, x);
-      AM_UNROLL for (int i = 0; i < COLUMNS; ++i) states[r][i].widen(p.state, state + i * kChannels);
-      AM_UNROLL for (int c = 0; c < kChannels; ++c) {
+      AM_UNROLL for (int i = 0; i < kPieces; ++i) states[r][i].widen(p.state, state + i * kPiece);
+      AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
         out[c] = fma(taps.weight[0][c], x[c], taps.bias[c]);
         AM_UNROLL for (int age = 1; age < min(kWidth, COLUMNS + 1); ++age) {
           if (age < p.filter.width) out[c] = fma(taps.weight[age][c], state[index(c, COLUMNS - age)], out[c]);
@@ -61,12 +64,12 @@ AM_DEVICE void one_token(const ConvUpdateParams& p, u32 block) {
           state[index(c, i)] = i + 1 < COLUMNS ? state[index(c, i + 1)] : x[c];
         }
       }
-      AM_UNROLL for (int i = 0; i < COLUMNS; ++i) {
-        Piece<kChannels>::write(p.state, p.state.offset(slots[r]) + within + i * piece_stride, state + i * kChannels);
+      AM_UNROLL for (int i = 0; i < kPieces; ++i) {
+        Piece<kPiece>::write(p.state, p.state.offset(slots[r]) + within + i * piece_stride, state + i * kPiece);
       }
-      activate_all<kChannels>(p.filter, out);
+      activate_all<CHANNELS>(p.filter, out);
     }
-    Piece<kChannels>::write(p.out, p.out.offset(first + r) + channel, out);
+    Piece<CHANNELS>::write(p.out, p.out.offset(first + r) + channel, out);
   }
 }
 

@@ -1,6 +1,6 @@
 //! The launches of `kernels-common/conv/edges.h`, which does all that concerns states.
 
-use super::params::{ConvFilter, ConvOffsets, ConvSlots};
+use super::params::{ConvFilter, ConvOffsets, ConvSlots, moves_in_pieces};
 use super::{Partials, UNIT};
 use crate::error::Result;
 use crate::gpu::{Device, Divisor, Kernel, Launch, View, to_i32};
@@ -17,8 +17,6 @@ kernel_params! {
         seqlen: i32,
         /// Of `tails`.
         columns: i32,
-        /// The size of an element of `resumes`.
-        resume_bytes: i32,
         slots: ConvSlots,
         offsets: ConvOffsets,
         resumes: View<1>,
@@ -39,6 +37,12 @@ kernel_params! {
 
 pub static FORWARD: Kernel =
     Kernel::new::<ConvEdgeParams>("conv_edges_forward", "conv::edges::forward", 64, 16);
+pub static FORWARD_IN_PIECES: Kernel = Kernel::new::<ConvEdgeParams>(
+    "conv_edges_forward_in_pieces",
+    "conv::edges::forward_in_pieces",
+    64,
+    10,
+);
 pub static BACKWARD: Kernel =
     Kernel::new::<ConvEdgeParams>("conv_edges_backward", "conv::edges::backward", 64, 16);
 
@@ -56,7 +60,6 @@ fn params(
         dim: to_i32("dim", dim)?,
         seqlen: to_i32("seqlen", seqlen)?,
         columns: to_i32("the length of a state", tails.map_or(0, |tails| tails.shape()[2]))?,
-        resume_bytes: stream.resumes.map_or(0, |resumes| resumes.dtype().size() as i32),
         slots: stream.slots.into(),
         offsets: ConvOffsets::new(cu_seqlens, sequences, batch * seqlen)?,
         resumes: stream.resumes.into(),
@@ -76,11 +79,23 @@ fn params(
 /// Writes the final states, and the heads of `out` if it is given.
 pub fn forward(p: &Forward, out: Option<Tensor>, device: &Device) -> Result<Launch> {
     let filter = p.output.as_ref().map(|(filter, _)| filter);
-    let params = params(&p.stream, filter, out, p.tails, device)?;
-    let wave = device.wave as usize;
-    let blocks = p.stream.tokens.sequences * params.tiles.value as usize;
-    let shared = 3 * params.filter.width as usize * wave * size_of::<f32>();
-    Launch::new(&UNIT, &FORWARD, blocks, wave, shared, &params)
+    let mut params = params(&p.stream, filter, out, p.tails, device)?;
+    let (tokens, wave) = (&p.stream.tokens, device.wave as usize);
+    let tensors = [Some(tokens.x), out, p.stream.initial, p.tails];
+    let in_pieces = tokens.cu_seqlens.is_some()
+        && tokens.batch == 1
+        && out.is_some()
+        && params.filter.width <= 4
+        && params.columns <= 3
+        && tensors.iter().flatten().all(|tensor| moves_in_pieces(tensor, 1, 4));
+    let (kernel, channels, floats) = match in_pieces {
+        true => (&FORWARD_IN_PIECES, 4, 0),
+        false => (&FORWARD, 1, 3 * params.filter.width as usize),
+    };
+    let tiles = tokens.dim.div_ceil(wave * channels);
+    params.tiles = Divisor::new("dim", tiles)?;
+    let shared = floats * wave * size_of::<f32>();
+    Launch::new(&UNIT, kernel, tokens.sequences * tiles, wave, shared, &params)
 }
 
 pub(super) fn backward(

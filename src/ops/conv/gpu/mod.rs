@@ -38,6 +38,7 @@ pub static UNIT: Unit = Unit {
         &bulk::WIDE.backward,
         &bulk::MARKS,
         &edges::FORWARD,
+        &edges::FORWARD_IN_PIECES,
         &edges::BACKWARD,
         &update::CHANNEL_LAST[0],
         &update::CHANNEL_LAST[1],

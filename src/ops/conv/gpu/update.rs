@@ -8,10 +8,9 @@ use crate::kernel_params;
 use crate::ops::conv::update::{Layout, Update};
 
 const THREADS: usize = 128;
-/// `kChannels`, `kWidth` and `kMostRequests` in the kernel.
-const CHANNELS: usize = 4;
+/// `kWidth` in the kernel, and the most channels of all its requests that a lane takes.
 const WIDTH: usize = 4;
-const MOST_REQUESTS: usize = 2;
+const LANE_LOAD: usize = 8;
 const BLOCKS_PER_UNIT: u32 = 5;
 
 kernel_params! {
@@ -40,37 +39,36 @@ const fn one_token(name: &'static str, function: &'static str) -> Kernel {
 
 /// For states of three and of four columns.
 pub static CHANNEL_LAST: [Kernel; 2] = [
-    one_token("conv_update_channel_last_3", "conv::update::one_token<3, true>"),
-    one_token("conv_update_channel_last_4", "conv::update::one_token<4, true>"),
+    one_token("conv_update_channel_last_3", "conv::update::one_token<4, 3, true>"),
+    one_token("conv_update_channel_last_4", "conv::update::one_token<4, 4, true>"),
 ];
 pub static TIME_LAST: [Kernel; 2] = [
-    one_token("conv_update_time_last_3", "conv::update::one_token<3, false>"),
-    one_token("conv_update_time_last_4", "conv::update::one_token<4, false>"),
+    one_token("conv_update_time_last_3", "conv::update::one_token<4, 3, false>"),
+    one_token("conv_update_time_last_4", "conv::update::one_token<2, 4, false>"),
 ];
 pub static ANY: Kernel =
     Kernel::new::<ConvUpdateParams>("conv_update_any", "conv::update::any", 64, 16);
 
-/// The tuned instance for `p`, if there is one.
-fn one_token_kernel(p: &Update) -> Option<&'static Kernel> {
+/// The tuned instance for `p` and the channels of its lanes, if there is one.
+fn one_token_kernel(p: &Update) -> Option<(&'static Kernel, usize)> {
     let (state, columns) = (&p.state, p.state.shape()[2]);
     let is_usual = matches!(p.layout, Layout::Queue)
         && p.offsets.is_none()
         && p.x.shape()[2] == 1
         && p.filter.width <= WIDTH
-        && [&p.x, &p.out].into_iter().all(|tokens| moves_in_pieces(tokens, 1, CHANNELS));
-    let is_dense = || {
-        let piece = CHANNELS * state.dtype().size();
+        && [&p.x, &p.out].into_iter().all(|tokens| moves_in_pieces(tokens, 1, 4));
+    let is_dense_in = |piece: usize| {
         state.strides()[1..] == [columns as isize, 1]
-            && state.strides()[0].unsigned_abs().is_multiple_of(CHANNELS)
-            && state.address().is_multiple_of(piece)
+            && state.strides()[0].unsigned_abs().is_multiple_of(piece)
+            && state.address().is_multiple_of((piece * state.dtype().size()).min(16))
     };
-    let kernels = match () {
-        () if !is_usual => return None,
-        () if moves_in_pieces(state, 1, CHANNELS) => &CHANNEL_LAST,
-        () if is_dense() => &TIME_LAST,
-        () => return None,
-    };
-    kernels.get(columns.checked_sub(3)?)
+    match columns {
+        _ if !is_usual => None,
+        3 | 4 if moves_in_pieces(state, 1, 4) => Some((&CHANNEL_LAST[columns - 3], 4)),
+        3 if is_dense_in(4) => Some((&TIME_LAST[0], 4)),
+        4 if is_dense_in(8) => Some((&TIME_LAST[1], 2)),
+        _ => None,
+    }
 }
 
 pub fn update(p: &Update, device: &Device) -> Result<Vec<Launch>> {
@@ -80,11 +78,12 @@ pub fn update(p: &Update, device: &Device) -> Result<Vec<Launch>> {
     let [_, dim, seqlen] = p.x.dims("")?;
     let wave = device.wave as usize;
     let tuned = one_token_kernel(p);
-    let (channels, waves) = if tuned.is_some() { (CHANNELS, THREADS / wave) } else { (1, 1) };
+    let (kernel, channels) = tuned.unwrap_or((&ANY, 1));
+    let waves = if tuned.is_some() { THREADS / wave } else { 1 };
     let tiles = dim.div_ceil(wave * channels);
     let resident = (device.compute_units * BLOCKS_PER_UNIT) as usize * waves;
-    let is_crowded = tuned.is_some() && tiles * p.requests > resident / 2;
-    let requests_per_wave = if is_crowded { MOST_REQUESTS } else { 1 };
+    let most_requests = if tuned.is_some() { LANE_LOAD / channels } else { 1 };
+    let requests_per_wave = (tiles * p.requests).div_ceil(resident).clamp(1, most_requests);
     let (layout, cursors) = match p.layout {
         Layout::Queue => (0, None),
         Layout::Ring(positions) => (1, Some(positions)),
@@ -108,5 +107,5 @@ pub fn update(p: &Update, device: &Device) -> Result<Vec<Launch>> {
     };
     let blocks = tiles * p.requests.div_ceil(waves * requests_per_wave);
     let shared = if tuned.is_some() { 0 } else { 2 * p.filter.width * wave * size_of::<f32>() };
-    Ok(vec![Launch::new(&UNIT, tuned.unwrap_or(&ANY), blocks, waves * wave, shared, &params)?])
+    Ok(vec![Launch::new(&UNIT, kernel, blocks, waves * wave, shared, &params)?])
 }
