@@ -95,6 +95,8 @@ def test_the_other_layers_train_in_one_graph(device, make, inductor):
 
 @pytest.mark.parametrize(("name", "compiler"), [("mamba", "aot_eager"), ("mamba2", "inductor")])
 def test_a_mixer_trains_in_one_graph(device, name, compiler):
+    if compiler == "inductor" and torch.__version__ < "2.5":
+        pytest.skip("this Inductor gives two gradients one buffer, which we refuse")
     layer = build(name, device)
     compiled = torch.compile(layer, fullgraph=True, backend=compiler)
     assert_same_training(layer, compiled, torch.randn(3, 41, DIM, device=device))
@@ -143,6 +145,8 @@ def test_backward_through_an_exported_program_raises(device):
 
 @pytest.mark.parametrize("name", ["mamba", "mamba2", "attention"])
 def test_layers_export_with_any_batch_and_length(device, name):
+    if name == "mamba" and not hasattr(torch.compiler, "is_exporting"):
+        pytest.skip("before torch 2.7, the scan cannot tell an export from training")
     layer, x = build(name, device), torch.randn(5, 70, DIM, device=device)
     sizes = {0: torch.export.Dim("batch", max=999), 1: torch.export.Dim("seqlen", max=999)}
     program = torch.export.export(layer, (x[:2, :9].clone(),), dynamic_shapes=(sizes,))
