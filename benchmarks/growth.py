@@ -23,17 +23,18 @@ def _resident(field: str) -> int:
 
 
 def measure(call: Call, device: torch.device) -> tuple[float, int]:
-    """The least of three calls' seconds, and the bytes that one holds beyond its inputs."""
+    """After a warm-up, the least of two calls' seconds and the bytes that one holds."""
     on_gpu = device.type == "cuda"
     leaves = [call.arguments[name] for name in call.leaves]
     step = with_backward(lambda: call.function(**call.arguments), leaves)
+    step()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     else:
         Path("/proc/self/clear_refs").write_text("5")
     before = torch.cuda.memory_allocated() if on_gpu else _resident("VmRSS")
     times = []
-    for _ in range(3):
+    for _ in range(2):
         start = time.perf_counter()
         step()
         if on_gpu:

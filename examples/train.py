@@ -2,7 +2,7 @@
 
     python examples/train.py book.txt --out my-model
 
-Needs tqdm: pip install "anymamba[examples]".
+Needs tqdm: pip install tqdm.
 """
 
 import argparse
