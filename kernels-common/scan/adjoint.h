@@ -4,8 +4,7 @@
 // that torch means is its conjugate.
 #pragma once
 
-#include "number.h"
-#include "walk.h"
+#include "coefficients.h"
 
 namespace am::scan {
 
@@ -55,22 +54,42 @@ class Records {
     });
   }
 
+  // A thread's share of a block of states.
+  struct States {
+    Number value[kMostStates * CHANNELS / kThreads] = {};
+  };
+
+  // Asks for the checkpoint of the block of states from `first`, if the tile starts from one.
+  template <bool SUMMARISE>
+  AM_DEVICE States request(i32 first, const Tile& tile, bool at_start) const {
+    States states;
+    if (SUMMARISE || !exists || tile.restarts || at_start) return states;
+    const Number* from = checkpoint(tile.row, tile.base) + first;
+    each_own_quad(min(in.state_block, in.dstate - first), [&](int k, i32 n) { load_run<4>(states.value + k, from + n); });
+    return states;
+  }
+
   // `start` is the sequence whose start state precedes the tile, or negative.
   template <bool SUMMARISE>
-  AM_DEVICE void load(i32 first, i32 count, const Tile& tile, bool from_rest, bool cut, bool at_start, i32 start) const {
+  AM_DEVICE void load(i32 first, i32 count, const States& states, bool from_rest, bool cut, i32 start) const {
+    if constexpr (!SUMMARISE) {
+      each_own_quad(count, [&](int k, i32 n) {
+        AM_UNROLL for (int i = 0; i < 4; ++i) all()[(n + i) * CHANNELS + own].state = states.value[k + i];
+      });
+    }
+    if (!from_rest && !cut && start < 0) return;
     each_quad(first, count, [&](i32 n) {
       Record<Number>* record = all() + (n - first) * CHANNELS + own;
-      Number states[4] = {}, adjoints[4] = {};
-      const bool has_state = !SUMMARISE && exists && !tile.restarts;
-      if (has_state && !at_start) load_run<4>(states, checkpoint(tile.row, tile.base) + n);
-      if (from_rest && exists) load_run<4>(adjoints, resting(n));
+      Number adjoints[4] = {}, rates[4] = {};
+      if (from_rest && exists) {
+        load_run<4>(adjoints, resting(n));
+        AM_UNROLL for (int i = 0; i < 4; ++i) rates[i] = rate(min(n + i, in.dstate - 1));
+      }
       AM_UNROLL for (int i = 0; i < 4; ++i, record += CHANNELS) {
-        const bool is_real = exists && n + i < in.dstate;
-        if (has_state && at_start && start >= 0 && is_real) {
-          states[i] = load_number<Number>(p.start_states, p.start_states.offset(start, channel, n + i));
+        if (!SUMMARISE && start >= 0 && exists && n + i < in.dstate) {
+          record->state = load_number<Number>(p.start_states, p.start_states.offset(start, channel, n + i));
         }
-        if (from_rest) *record = {is_real ? rate(n + i) : Number{}, {}, adjoints[i], {}};
-        record->state = states[i];
+        if (from_rest) record->rate = rates[i], record->adjoint = adjoints[i], record->da = {};
         if (cut) record->adjoint = {};
       }
     });
@@ -119,6 +138,15 @@ class Records {
   static AM_DEVICE void each_quad(i32 first, i32 count, Visit visit) {
     AM_NO_UNROLL for (i32 n = u32(afresh(thread_index())) / CHANNELS * 4; n < count; n += kThreads / CHANNELS * 4) {
       visit(first + n);
+    }
+  }
+
+  // The same within one block, with the index of the quad's first value among the thread's own.
+  template <class Visit>
+  static AM_DEVICE void each_own_quad(i32 count, Visit visit) {
+    const i32 first = u32(afresh(thread_index())) / CHANNELS * 4;
+    AM_UNROLL for (int k = 0; k < kMostStates * CHANNELS / kThreads; k += 4) {
+      if (first + k * (kThreads / CHANNELS) < count) visit(k, first + k * (kThreads / CHANNELS));
     }
   }
 

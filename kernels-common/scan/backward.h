@@ -60,6 +60,14 @@ class Backward {
     float y[kEach], dinput[kEach], dstep[kEach];
   };
 
+  // One state of one channel, before the lanes have been joined.
+  struct Begun {
+    // Entry `i + 1` of `states` is first what step `i` adds, and then the state after it.
+    Number decays[kLaneSteps], states[kLaneSteps + 1], rate, da;
+    Relay<1, kLanes, Number> on;
+    Relay<-1, kLanes, Number> back;
+  };
+
   AM_DEVICE Records<Number, kChannels> records() const { return {p, channels, worker}; }
   AM_DEVICE float* rows() const { return reinterpret_cast<float*>(records().all() + in.state_block * kChannels); }
   AM_DEVICE float* room() const { return rows() + 2 * in.state_block * Rows::kPitch; }
@@ -95,19 +103,27 @@ class Backward {
     for (Cursor cursor(in, sequence, whole.begin, range.end); cursor.position > range.begin;) {
       const bool is_first = cursor.position == range.end;
       const Tile tile = cursor.retreat(range.begin);
+      const bool at_start = cursor.position == whole.begin;
+      Staging<Rows, GENERAL> staging(in, channels, tile, rows());
+      staging.request(0);
+      auto states = records().template request<SUMMARISE>(0, tile, at_start);
       Steps steps;
       read_steps(mover_of(tile), steps);
       if constexpr (!SUMMARISE) records().prefetch_before(tile);
-      AM_NO_UNROLL for (i32 first = 0; first < in.dstate; first += in.state_block) {
+      for (i32 first = 0; first < in.dstate;) {
         const i32 count = min(in.state_block, in.dstate - first);
-        records().template load<SUMMARISE>(first, count, tile, !resident || is_first, cut || tile.padding,
-                                           cursor.position == whole.begin, start);
-        stage_coefficients<Rows, GENERAL, 1>(in, channels, tile, first, count, rows());
+        const bool from_rest = !resident || is_first, is_cut = cut || tile.padding;
+        records().template load<SUMMARISE>(first, count, states, from_rest, is_cut, at_start && !tile.restarts ? start : -1);
+        staging.fill(first, count);
         barrier();
         AM_NO_UNROLL for (i32 n = 0; n < count; ++n) scan_state(first, n, steps);
         barrier();
         if constexpr (!SUMMARISE) Sums::store(p, channels, tile, first, count, room());
         if (!resident || cursor.position == range.begin) records().template rest<SUMMARISE>(first, count);
+        first += count;
+        if (first == in.dstate) break;
+        staging.request(first);
+        states = records().template request<SUMMARISE>(first, tile, at_start);
       }
       if constexpr (!SUMMARISE) write_gradients(mover_of(tile), steps);
       AM_UNROLL for (int j = 0; j < kOwn; ++j) span[j] += steps.sum[j];
@@ -127,37 +143,31 @@ class Backward {
   }
 
   AM_DEVICE void read_steps(const Mover& mover, Steps& steps) {
-    mover.gather(kDelta, kDout + 1);
-    const auto delta = mover.fetch(kDelta, 0), dout = mover.fetch(kDout, 3), z = mover.fetch(kZ, 2);
-    typename Mover::Fetched u;
-    if constexpr (!SUMMARISE) u = mover.fetch(kU, 1);
-    float bias[kOwn], skip[kOwn];
+    float bias[kOwn], skip[kOwn], tokens[4][kEach];
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
       bias[j] = load_or(in.delta_bias, in.delta_bias.offset(channel(j)), 0.0f);
       skip[j] = load_or(in.d, in.d.offset(channel(j)), 0.0f);
     }
+    mover.template read<kDelta, 4>(tokens);
     mover.prefetch(kDelta, kDout + 1, -kCheckpointSteps);
 
-    mover.widen(kDelta, delta, steps.step);
-    AM_UNROLL for (int i = 0; i < kEach; ++i) steps.step[i] += bias[i / kLaneSteps];
+    AM_UNROLL for (int i = 0; i < kEach; ++i) steps.step[i] = tokens[kDelta][i] + bias[i / kLaneSteps];
     if (in.softplus) {
       AM_UNROLL for (int i = 0; i < kEach; ++i) steps.step[i] = softplus(steps.step[i]);
     }
     mover.mask(steps.step);
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) steps.sum[j] = 0.0f;
-    AM_UNROLL for (int i = 0; i < kEach; ++i) steps.sum[i / kLaneSteps] += steps.step[i];
-    mover.widen(kDout, dout, steps.dy);
     if (in.tokens[kZ].present()) {
-      float gate[kEach];
-      mover.widen(kZ, z, gate);
-      AM_UNROLL for (int i = 0; i < kEach; ++i) steps.dy[i] *= silu(gate[i]);
+      AM_UNROLL for (int i = 0; i < kEach; ++i) tokens[kDout][i] *= silu(tokens[kZ][i]);
     }
-    if constexpr (!SUMMARISE) {
-      mover.widen(kU, u, steps.input);
-      AM_UNROLL for (int i = 0; i < kEach; ++i) {
-        dd[i / kLaneSteps] = fma(steps.dy[i], steps.input[i], dd[i / kLaneSteps]);
-        steps.y[i] = skip[i / kLaneSteps] * steps.input[i];
-        steps.input[i] *= steps.step[i];
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) steps.sum[j] = 0.0f;
+    AM_UNROLL for (int i = 0; i < kEach; ++i) {
+      const int j = i / kLaneSteps;
+      steps.sum[j] += steps.step[i];
+      steps.dy[i] = tokens[kDout][i];
+      if constexpr (!SUMMARISE) {
+        dd[j] = fma(steps.dy[i], tokens[kU][i], dd[j]);
+        steps.y[i] = skip[j] * tokens[kU][i];
+        steps.input[i] = tokens[kU][i] * steps.step[i];
         steps.dinput[i] = steps.dstep[i] = 0.0f;
       }
     }
@@ -177,12 +187,25 @@ class Backward {
         c[i] = c[i] * c_factor;
       }
     }
-    // dB for each step, then dC.
-    Number sums[2 * kLaneSteps];
-    Number adjoints[kOwn], das[kOwn];
     Record<Number>* const record = records().all() + n * kChannels + lane.channel;
+    Begun begun[kOwn];
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) begin(j, record[j * kChannels / 2], b, c, steps, begun[j]);
+    // Taking the scans in turn lets each one's shuffles travel while the others' are issued.
+    AM_UNROLL for (int i = 1; i < kLanes; ++i) {
+      AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+        if constexpr (!SUMMARISE) begun[j].on.pass(lane.time);
+        begun[j].back.pass(lane.time);
+      }
+    }
+    // dB for each step, then dC.
+    Number sums[2 * kLaneSteps], adjoints[kOwn], das[kOwn];
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      scan_channel(j, record[j * kChannels / 2], b, c, steps, sums, adjoints[j], das[j]);
+      const auto& back = begun[j].back;
+      if constexpr (SUMMARISE) adjoints[j] = mad(back.through, back.value, back.added);
+      if constexpr (!SUMMARISE) finish(j, begun[j], b, c, steps, sums, adjoints[j], das[j]);
+    }
+    if constexpr (!SUMMARISE) {
+      AM_UNROLL for (int j = 0; j < kOwn; ++j) das[j] = begun[j].da + sum_over_time<kLanes>(das[j]);
     }
     wave_barrier();
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
@@ -201,44 +224,46 @@ class Backward {
     }
   }
 
-  // `adjoint` is that before the lane's steps.
-  AM_DEVICE void scan_channel(int j, const Record<Number> record, const Number* b, const Number* c, Steps& steps,
-                              Number* sums, Number& adjoint, Number& da) const {
+  // Scans one state of channel `j` through the lane's steps from zero, both ways.
+  AM_DEVICE void begin(int j, const Record<Number> record, const Number* b, const Number* c, const Steps& steps, Begun& begun) const {
+    const float *step = steps.step + j * kLaneSteps, *input = steps.input + j * kLaneSteps, *dy = steps.dy + j * kLaneSteps;
+    const Number through = decay(record.rate, steps.sum[j]);
+    Number alone;
+    AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
+      begun.decays[i] = decay(record.rate, step[i]);
+      alone = begun.decays[i] * (i == kLaneSteps - 1 ? c[i] * dy[i] : mad(c[i], dy[i], alone));
+    }
+    begun.back = {record.adjoint, through, alone};
+    if constexpr (!SUMMARISE) {
+      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
+        begun.states[i + 1] = b[i] * input[i];
+        alone = i == 0 ? begun.states[1] : mad(begun.decays[i], alone, begun.states[i + 1]);
+      }
+      begun.on = {record.state, through, alone};
+      begun.rate = in_base_two(record.rate), begun.da = record.da;
+    }
+  }
+
+  // `adjoint` becomes that before the lane's steps.
+  AM_DEVICE void finish(int j, Begun& begun, const Number* b, const Number* c, Steps& steps, Number* sums, Number& adjoint, Number& da) const {
     const int at = j * kLaneSteps;
     const float *step = steps.step + at, *input = steps.input + at, *dy = steps.dy + at;
-    const Number through = decay(record.rate, steps.sum[j]);
-    Number decays[kLaneSteps], alone;
-    AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
-      decays[i] = decay(record.rate, step[i]);
-      alone = decays[i] * (i == kLaneSteps - 1 ? c[i] * dy[i] : mad(c[i], dy[i], alone));
+    Number* const states = begun.states;
+    states[0] = begun.on.value;
+    AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
+      states[i + 1] = mad(begun.decays[i], states[i], states[i + 1]);
+      steps.y[at + i] = real_mad(c[i], states[i + 1], steps.y[at + i]);
+      sums[kLaneSteps + i] = j == 0 ? states[i + 1] * dy[i] : mad(states[i + 1], dy[i], sums[kLaneSteps + i]);
     }
-    adjoint = entering<-1, kLanes>(lane.time, record.adjoint, through, alone);
-    if constexpr (SUMMARISE) {
-      adjoint = mad(through, adjoint, alone);
-    } else {
-      // Entry `i + 1` is first what step `i` adds, then the state after it.
-      Number states[kLaneSteps + 1];
-      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
-        states[i + 1] = b[i] * input[i];
-        alone = i == 0 ? states[1] : mad(decays[i], alone, states[i + 1]);
-      }
-      states[0] = entering<1, kLanes>(lane.time, record.state, through, alone);
-      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
-        states[i + 1] = mad(decays[i], states[i], states[i + 1]);
-        steps.y[at + i] = real_mad(c[i], states[i + 1], steps.y[at + i]);
-        sums[kLaneSteps + i] = j == 0 ? states[i + 1] * dy[i] : mad(states[i + 1], dy[i], sums[kLaneSteps + i]);
-      }
-      da = {};
-      AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
-        adjoint = mad(c[i], dy[i], adjoint);
-        steps.dinput[at + i] = real_mad(adjoint, b[i], steps.dinput[at + i]);
-        sums[i] = j == 0 ? adjoint * input[i] : mad(adjoint, input[i], sums[i]);
-        adjoint = adjoint * decays[i];
-        const Number dexponent = adjoint * states[i];
-        steps.dstep[at + i] = real_mad(in_base_two(record.rate), dexponent, steps.dstep[at + i]);
-        da = mad(dexponent, step[i], da);
-      }
-      da = record.da + sum_over_time<kLanes>(da);
+    adjoint = begun.back.value, da = {};
+    AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
+      adjoint = mad(c[i], dy[i], adjoint);
+      steps.dinput[at + i] = real_mad(adjoint, b[i], steps.dinput[at + i]);
+      sums[i] = j == 0 ? adjoint * input[i] : mad(adjoint, input[i], sums[i]);
+      adjoint = adjoint * begun.decays[i];
+      const Number dexponent = adjoint * states[i];
+      steps.dstep[at + i] = real_mad(begun.rate, dexponent, steps.dstep[at + i]);
+      da = mad(dexponent, step[i], da);
     }
   }
 
@@ -253,37 +278,28 @@ class Backward {
 
   // Reading the inputs again, from the cache, spares their registers while the states are scanned.
   AM_DEVICE void write_gradients(const Mover& mover, Steps& steps) {
-    float values[kEach];
-    mover.gather(kU, kDout + 1);
-    const auto u = mover.fetch(kU, 0), z = mover.fetch(kZ, 1), dout = mover.fetch(kDout, 2);
-    mover.begin_writing();
-    mover.widen(kU, u, values);
-    float skip[kOwn];
+    float skip[kOwn], tokens[3][kEach], outputs[4][kEach];
     AM_UNROLL for (int j = 0; j < kOwn; ++j) skip[j] = load_or(in.d, in.d.offset(channel(j)), 0.0f);
+    mover.template read<kU, 3>(tokens);
+    const float *u = tokens[0], *z = tokens[kZ - kU], *dout = tokens[kDout - kU];
     AM_UNROLL for (int i = 0; i < kEach; ++i) {
-      steps.dstep[i] = fma(steps.dinput[i], values[i], steps.dstep[i] * kLn2);
-      steps.dinput[i] = fma(steps.dinput[i], steps.step[i], skip[i / kLaneSteps] * steps.dy[i]);
+      outputs[kDdelta][i] = fma(steps.dinput[i], u[i], steps.dstep[i] * kLn2);
+      outputs[kDu][i] = fma(steps.dinput[i], steps.step[i], skip[i / kLaneSteps] * steps.dy[i]);
+      outputs[kOut][i] = outputs[kDz][i] = steps.y[i];
     }
     if (in.softplus) {
-      AM_UNROLL for (int i = 0; i < kEach; ++i) steps.dstep[i] *= softplus_slope(steps.step[i]);
+      AM_UNROLL for (int i = 0; i < kEach; ++i) outputs[kDdelta][i] *= softplus_slope(steps.step[i]);
     }
-    mover.mask(steps.dstep);
-    AM_UNROLL for (int i = 0; i < kEach; ++i) dbias[i / kLaneSteps] += steps.dstep[i];
-    mover.put(p.outputs[kDu], kDu, steps.dinput);
-    mover.put(p.outputs[kDdelta], kDdelta, steps.dstep);
+    mover.mask(outputs[kDdelta]);
+    AM_UNROLL for (int i = 0; i < kEach; ++i) dbias[i / kLaneSteps] += outputs[kDdelta][i];
     if (in.tokens[kZ].present()) {
-      float gate[kEach];
-      mover.widen(kZ, z, gate);
-      mover.widen(kDout, dout, values);
       AM_UNROLL for (int i = 0; i < kEach; ++i) {
-        const float open = sigmoid(gate[i]);
-        values[i] *= steps.y[i] * silu_slope(gate[i], open);
-        steps.y[i] *= gate[i] * open;
+        const float open = sigmoid(z[i]);
+        outputs[kDz][i] *= dout[i] * silu_slope(z[i], open);
+        outputs[kOut][i] *= z[i] * open;
       }
-      mover.put(p.outputs[kDz], kDz, values);
     }
-    if (p.outputs[kOut].present()) mover.put(p.outputs[kOut], kOut, steps.y);
-    mover.scatter(p.outputs);
+    mover.write(p.outputs, outputs);
   }
 
   AM_DEVICE void store_channel_sums(const View<2>& partials, const float* sums) const {

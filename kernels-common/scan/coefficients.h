@@ -10,6 +10,9 @@
 
 namespace am::scan {
 
+// The most states in a block.
+constexpr int kMostStates = 16;
+
 template <class Number, int LANES, int LANE_STEPS>
 struct Coefficients {
   static constexpr int kLaneFloats = LANE_STEPS * kParts<Number>;
@@ -58,8 +61,15 @@ struct Coefficients {
     } else {
       widen_elements<8>(values, view.dtype, fetched.words);
     }
+    put_run(place(rows + n * kPitch, run), values);
+  }
+
+  static AM_DEVICE float* place(float* row, u32 run) {
     constexpr u32 kLaneRuns = kLaneFloats / 8;
-    float* to = rows + n * kPitch + (run % kLaneRuns * 2 * LANES + run / kLaneRuns) * 4;
+    return row + (run % kLaneRuns * 2 * LANES + run / kLaneRuns) * 4;
+  }
+
+  static AM_DEVICE void put_run(float* to, const float* values) {
     store_run<4>(to, values);
     store_run<4>(to + 4 * LANES, values + 4);
   }
@@ -84,28 +94,68 @@ struct Coefficients {
   AM_DEVICE u32 run_of(u32 item) const { return (view.stride[2] == 1 ? item / 16 : item) % kRuns; }
 };
 
-// Fills the rows of B and then those of C for states [first, first + count), between barriers.
-template <class Rows, bool GENERAL, int IN_FLIGHT>
-AM_DEVICE void stage_coefficients(const ScanInputs& in, const Channels& channels, const Tile& tile, i32 first,
-                                  i32 count, float* rows) {
-  const auto describe = [&](const View<5>& view, const Divisor& bands, float* to) {
-    return Rows{view, tile, view.offset(tile.row, divide(channels.band, bands).quotient, first, tile.base), count, to};
-  };
-  const Rows b = describe(in.b, in.b_bands, rows);
-  const Rows c = describe(in.c, in.c_bands, rows + in.state_block * Rows::kPitch);
-  const i32 thread = afresh(thread_index());
-  AM_NO_UNROLL for (i32 start = 0; start < Rows::items(count); start += IN_FLIGHT * kThreads) {
-    typename Rows::Fetched fetched[IN_FLIGHT][2];
-    AM_UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-      fetched[i][0] = b.fetch(start + i * kThreads + thread);
-      fetched[i][1] = c.fetch(start + i * kThreads + thread);
-    }
-    if (start == 0) barrier();
-    AM_UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-      b.template put<GENERAL>(start + i * kThreads + thread, fetched[i][0]);
-      c.template put<GENERAL>(start + i * kThreads + thread, fetched[i][1]);
+// Fills the rows of B and then those of C, for one block of states after another.
+template <class Rows, bool GENERAL>
+class Staging {
+ public:
+  AM_DEVICE Staging(const ScanInputs& in, const Channels& channels, const Tile& tile, float* rows)
+      : in(in), channels(channels), tile(tile), rows(rows) {}
+
+  // Asks for the block of states from `first`, where the tile is whole, aligned and of 16 bits.
+  AM_DEVICE void request(i32 first) {
+    if (!is_plain()) return;
+    const u32 thread = afresh(thread_index()), half = thread / kHalf, run = thread % Rows::kRuns;
+    const View<5>& view = half ? in.c : in.b;
+    const i32 n = first + thread % kHalf / Rows::kRuns, last = min(first + in.state_block, in.dstate) - 1;
+    const u32 group = half ? channels.c_group : channels.b_group;
+    const u16* from = view.as<u16>() + view.offset(tile.row, group) + (tile.base + 8 * run);
+    const i32 stride = view.stride[2];
+    AM_UNROLL for (int i = 0; i < kItems; ++i) {
+      load_run<4>(words + 4 * i, reinterpret_cast<const u32*>(from + i64(min(n + i * kApart, last)) * stride));
     }
   }
-}
+
+  // Follows `request`. It begins with a barrier, and another must follow it.
+  AM_DEVICE void fill(i32 first, i32 count) const {
+    const u32 thread = afresh(thread_index());
+    if (!is_plain()) return fill_any(thread, first, count);
+    const i32 n = thread % kHalf / Rows::kRuns;
+    float* const to = Rows::place(rows + (thread / kHalf * in.state_block + n) * Rows::kPitch, thread % Rows::kRuns);
+    barrier();
+    AM_UNROLL for (int i = 0; i < kItems; i += kAtOnce) {
+      float values[8 * kAtOnce];
+      unpack_halves<8 * kAtOnce>(in.b.dtype, values, words + 4 * i);
+      AM_UNROLL for (int k = 0; k < kAtOnce; ++k) {
+        if (n + (i + k) * kApart < count) Rows::put_run(to + (i + k) * kApart * Rows::kPitch, values + 8 * k);
+      }
+    }
+  }
+
+ private:
+  // Half the threads take B, and half C. Each has the same run of several states.
+  static constexpr int kHalf = kThreads / 2, kApart = max(kHalf / Rows::kRuns, 1);
+  static constexpr int kItems = GENERAL ? 1 : kMostStates / kApart, kAtOnce = min(kItems, 2);
+
+  AM_DEVICE bool is_plain() const {
+    return !GENERAL && in.plain_coefficients && tile.lo == 0 && tile.used_end() == 8 * Rows::kRuns;
+  }
+
+  AM_DEVICE void fill_any(u32 thread, i32 first, i32 count) const {
+    const Rows b{in.b, tile, in.b.offset(tile.row, channels.b_group, first, tile.base), count, rows};
+    const Rows c{in.c, tile, in.c.offset(tile.row, channels.c_group, first, tile.base), count, rows + in.state_block * Rows::kPitch};
+    AM_NO_UNROLL for (i32 start = 0; start < Rows::items(count); start += kThreads) {
+      const auto from_b = b.fetch(start + thread), from_c = c.fetch(start + thread);
+      if (start == 0) barrier();
+      b.template put<GENERAL>(start + thread, from_b);
+      c.template put<GENERAL>(start + thread, from_c);
+    }
+  }
+
+  const ScanInputs& in;
+  const Channels& channels;
+  const Tile& tile;
+  float* const rows;
+  u32 words[4 * kItems];
+};
 
 }  // namespace am::scan

@@ -97,103 +97,124 @@ class Forward {
       wave_barrier();
       AM_NO_UNROLL for (i32 n = lane.time; n < in.dstate; n += LANES) records()[n][0] = {};
     }
+    Staging<Rows, GENERAL> staging(in, channels, tile, room());
+    staging.request(0);
     Steps steps;
     read_steps(mover_of(tile), steps);
-    const i32 first_step = tile.base + lane.time * kLaneSteps;
-    const i32 within = first_step - tile.base;
+    const i32 within = afresh(lane.time) * kLaneSteps, first_step = tile.base + within;
     Number* checkpoint = nullptr;
     if (p.checkpoints.present() && first_step % kCheckpointSteps == 0 && first_step > 0 && within >= tile.lo &&
         within < tile.hi && has_channel()) {
-      const i64 offset = p.checkpoints.offset(tile.row, first_step / kCheckpointSteps - 1, channel());
+      const i64 offset = p.checkpoints.offset(tile.row, u32(first_step) / kCheckpointSteps - 1, channel());
       checkpoint = reinterpret_cast<Number*>(p.checkpoints.as<float>() + offset);
     }
-    AM_NO_UNROLL for (i32 first = 0; first < in.dstate; first += in.state_block) {
+    for (i32 first = 0; first < in.dstate;) {
       const i32 count = min(in.state_block, in.dstate - first);
-      stage_coefficients<Rows, GENERAL, LANES <= 4 ? 1 : 2>(in, channels, tile, first, count, room());
+      staging.fill(first, count);
       barrier();
       scan_states(first, count, steps, checkpoint);
+      first += count;
+      if (first == in.dstate) break;
+      staging.request(first);
     }
     write_outputs(mover_of(tile), steps.output);
   }
 
   AM_DEVICE void read_steps(const Mover& mover, Steps& steps) {
-    mover.gather(kDelta, kZ);
-    const auto delta = mover.fetch(kDelta, 0), u = mover.fetch(kU, 1);
     const float bias = load_or(in.delta_bias, in.delta_bias.offset(afresh(channel())), 0.0f);
     const float skip = load_or(in.d, in.d.offset(afresh(channel())), 0.0f);
+    float tokens[2][kLaneSteps];
+    mover.template read<kDelta, 2>(tokens);
     mover.prefetch(kZ, kDout, 0);
     mover.prefetch(kDelta, kZ, kSteps);
-    mover.widen(kDelta, delta, steps.step);
-    AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) steps.step[i] += bias;
+    AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) steps.step[i] = tokens[kDelta][i] + bias;
     if (in.softplus) {
       AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) steps.step[i] = softplus(steps.step[i]);
     }
     mover.mask(steps.step);
-    mover.widen(kU, u, steps.input);
     steps.sum = 0.0f;
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
-      steps.output[i] = skip * steps.input[i];
-      steps.input[i] *= steps.step[i];
+      steps.output[i] = skip * tokens[kU][i];
+      steps.input[i] = tokens[kU][i] * steps.step[i];
       steps.sum += steps.step[i];
     }
     step_total += steps.sum;
   }
 
+  // One state's steps, scanned from zero.
+  struct Begun {
+    Number decays[kLaneSteps], added[kLaneSteps], alone, through, carried;
+  };
+
+  // The second scan of each state runs beside the first of the next, step by step. That spreads the
+  // exponentials evenly, and gives each chain of dependent instructions another to hide behind.
   AM_DEVICE void scan_states(i32 first, i32 count, Steps& steps, Number* checkpoint) const {
     const float* row = room() + 4 * lane.time;
-    AM_NO_UNROLL for (i32 n = first; n < first + count; n += kTogether) {
-      Packed<Number, kTogether> entered = {};
-      AM_UNROLL for (int i = 0; i < kTogether; ++i, row += Rows::kPitch) {
-        if (i == 0 || n + i < in.dstate) entered[i] = scan_state(n + i, row, steps);
-      }
-      if (checkpoint != nullptr) store_packed(checkpoint + n, entered);
+    Record* record = records() + first;
+    Begun begun;
+    Packed<Number, kTogether> entered = {};
+    const auto keep = [&](Number value, i32 n) {
+      AM_UNROLL for (int i = 0; i < kTogether; ++i) entered[i] = i + 1 < kTogether ? entered[i + 1] : value;
+      if (checkpoint != nullptr && (n + 1) % kTogether == 0) store_packed(checkpoint + (n + 1 - kTogether), entered);
+    };
+    advance<false, true>(first - 1, row - Rows::kPitch, record - 1, begun, steps);
+    i32 n = first;
+    AM_NO_UNROLL for (; n + 1 < first + count; ++n, ++record, row += Rows::kPitch) {
+      keep(advance<true, true>(n, row, record, begun, steps), n);
     }
+    keep(advance<true, false>(n, row, record, begun, steps), n);
+    AM_NO_UNROLL while (++n % kTogether != 0) keep(Number{}, n);
   }
 
-  // Adds state `n` to the outputs, and returns its value before the lane's first step.
-  AM_DEVICE Number scan_state(i32 n, const float* row, Steps& steps) const {
-    const Record record = records()[n];
-    Number own_rate;
-    if constexpr (GENERAL) own_rate = rate(n); else own_rate = record[1];
-    Number decays[kLaneSteps], added[kLaneSteps], c[kLaneSteps], alone;
-    Rows::read(added, row);
-    Number b_factor, c_factor;
-    if constexpr (GENERAL) {
-      b_factor = load_factor<Number>(in.b_constant, channel(), n);
-      c_factor = load_factor<Number>(in.c_constant, channel(), n) * float(kParts<Number>);
+  // Adds state `n` to the outputs if FINISH, and returns its value before the lane's first step.
+  // Starts on state `n + 1` if BEGIN.
+  template <bool FINISH, bool BEGIN>
+  AM_DEVICE Number advance(i32 n, const float* row, Record* record, Begun& begun, Steps& steps) const {
+    Number entered = {}, b[kLaneSteps], c[kLaneSteps], next_rate, b_factor, c_factor, carried;
+    if constexpr (BEGIN) {
+      const Record next = record[1];
+      carried = next[0];
+      if constexpr (GENERAL) next_rate = rate(n + 1); else next_rate = next[1];
+      if constexpr (GENERAL) b_factor = load_factor<Number>(in.b_constant, channel(), n + 1);
+      Rows::read(b, row + Rows::kPitch);
     }
-    AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
-      if constexpr (GENERAL) added[i] = added[i] * b_factor;
-      decays[i] = decay(own_rate, steps.step[i]);
-      added[i] = added[i] * steps.input[i];
-      alone = i == 0 ? added[0] : mad(decays[i], alone, added[i]);
+    if constexpr (FINISH) {
+      entered = entering<LANES>(lane.time, begun.carried, begun.through, begun.alone);
+      if constexpr (GENERAL) c_factor = load_factor<Number>(in.c_constant, channel(), n) * float(kParts<Number>);
+      Rows::read(c, row + in.state_block * Rows::kPitch);
     }
-    const Number entered = entering<1, LANES>(lane.time, record[0], decay(own_rate, steps.sum), alone);
-    Rows::read(c, row + in.state_block * Rows::kPitch);
     Number state = entered;
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
-      if constexpr (GENERAL) c[i] = c[i] * c_factor;
-      state = mad(decays[i], state, added[i]);
-      steps.output[i] = real_mad(c[i], state, steps.output[i]);
+      if constexpr (FINISH) {
+        if constexpr (GENERAL) c[i] = c[i] * c_factor;
+        state = mad(begun.decays[i], state, begun.added[i]);
+        steps.output[i] = real_mad(c[i], state, steps.output[i]);
+      }
+      if constexpr (BEGIN) {
+        if constexpr (GENERAL) b[i] = b[i] * b_factor;
+        begun.decays[i] = decay(next_rate, steps.step[i]);
+        begun.added[i] = b[i] * steps.input[i];
+        begun.alone = i == 0 ? begun.added[0] : mad(begun.decays[i], begun.alone, begun.added[i]);
+      }
     }
-    wave_barrier();
-    if (lane.time == LANES - 1) records()[n][0] = state;
+    if constexpr (BEGIN) begun.through = decay(next_rate, steps.sum), begun.carried = carried;
+    if constexpr (FINISH) {
+      wave_barrier();
+      if (lane.time == LANES - 1) record[0][0] = state;
+    }
     return entered;
   }
 
-  AM_DEVICE void write_outputs(const Mover& mover, float* output) const {
+  AM_DEVICE void write_outputs(const Mover& mover, const float* output) const {
     if (!p.outputs[kOut].present()) return;
-    mover.gather(kZ, kDout);
-    const auto z = mover.fetch(kZ, 0);
-    mover.begin_writing();
-    if (p.outputs[kUngated].present()) mover.put(p.outputs[kUngated], kUngated, output);
+    float values[2][kLaneSteps];
+    AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) values[kOut][i] = values[kUngated][i] = output[i];
     if (in.tokens[kZ].present()) {
-      float gate[kLaneSteps];
-      mover.widen(kZ, z, gate);
-      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) output[i] *= silu(gate[i]);
+      float gate[1][kLaneSteps];
+      mover.template read<kZ, 1>(gate);
+      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) values[kOut][i] *= silu(gate[0][i]);
     }
-    mover.put(p.outputs[kOut], kOut, output);
-    mover.scatter(p.outputs);
+    mover.write(p.outputs, values);
   }
 
   const ScanForwardParams& p;

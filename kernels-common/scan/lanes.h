@@ -31,22 +31,30 @@ AM_DEVICE Number inclusive_scan(i32 time, Number through, Number added) {
   }
 }
 
-// What enters each lane, where a lane turns `x` into `through * x + added` and `carried` enters
-// the first. With DIRECTION -1 the last lane is the first.
+// A scan over the lanes, each of which turns `x` into `through * x + added`. `carried` enters the
+// first lane, which with DIRECTION -1 is the last.
 template <int DIRECTION, int LANES, class Number>
+struct Relay {
+  Number carried, through, added;
+  // What enters this lane, after LANES - 1 calls of `pass`.
+  Number value = carried;
+
+  // For few lanes, passing it on one at a time takes fewer shuffles than doubling.
+  AM_DEVICE void pass(i32 time) {
+    const Number moved = from_earlier<DIRECTION, LANES>(mad(through, value, added));
+    value = choose(time == (DIRECTION > 0 ? 0 : LANES - 1), carried, moved);
+  }
+};
+
+template <int LANES, class Number>
 AM_DEVICE Number entering(i32 time, Number carried, Number through, Number added) {
-  const bool is_first = time == (DIRECTION > 0 ? 0 : LANES - 1);
   if constexpr (LANES <= 4) {
-    // Passing it on one lane at a time takes a shuffle fewer than doubling.
-    Number value = carried;
-    AM_UNROLL for (int i = 1; i < LANES; ++i) {
-      value = choose(is_first, carried, from_earlier<DIRECTION, LANES>(mad(through, value, added)));
-    }
-    return value;
+    Relay<1, LANES, Number> relay{carried, through, added};
+    AM_UNROLL for (int i = 1; i < LANES; ++i) relay.pass(time);
+    return relay.value;
   } else {
-    static_assert(DIRECTION > 0, "only the forward pass has this many lanes");
-    added = choose(is_first, mad(through, carried, added), added);
-    return choose(is_first, carried, from_earlier<1, LANES>(inclusive_scan<1, LANES>(time, through, added)));
+    added = choose(time == 0, mad(through, carried, added), added);
+    return choose(time == 0, carried, from_earlier<1, LANES>(inclusive_scan<1, LANES>(time, through, added)));
   }
 }
 

@@ -3,6 +3,9 @@
 // A lane owns runs of 8 steps. Where those are aligned vectors it accesses them in place. Any other
 // tensor passes through a buffer in shared memory, which the block fills or drains element by
 // element, in the order that memory has them. Every thread of the block makes each call.
+//
+// Most tiles are plain: whole, with every tensor aligned and of one 16-bit dtype. They have code of
+// their own, since the general code's tests and 64-bit products cost a third as much as the scan.
 #pragma once
 
 #include "elements.h"
@@ -19,13 +22,94 @@ class Tokens {
  public:
   static constexpr int kEach = CHANNELS * STEPS / kThreads, kRuns = kEach / 8;
 
+  // `channel` and `step` place the lane's first run in the tile.
+  AM_DEVICE Tokens(const ScanInputs& in, const Channels& channels, const Tile& tile, i32 channel, i32 step, void* room)
+      : in(in), channels(channels), tile(tile), channel(afresh(channel)), step(afresh(step)), room(static_cast<u8*>(room)) {}
+
+  AM_DEVICE bool is_plain() const { return scan::is_plain<STEPS>(in, tile) && channels.count == CHANNELS; }
+
+  // The COUNT tokens from FIRST on. What the tile lacks is zero, as is an absent tensor.
+  template <int FIRST, int COUNT>
+  AM_DEVICE void read(float (*to)[kEach]) const {
+    if (is_plain()) {
+      u32 words[COUNT][kEach / 2];
+      AM_UNROLL for (int k = 0; k < COUNT; ++k) {
+        // Only z can be absent, and its values are then unused.
+        const View<3>& view = in.tokens[FIRST + k == kZ && !in.tokens[kZ].present() ? kU : FIRST + k];
+        AM_UNROLL for (int run = 0; run < kRuns; ++run) load_run<4>(words[k] + 4 * run, plain_address(view, run, 0));
+      }
+      unpack_halves<COUNT * kEach>(in.tokens[kU].dtype, to[0], words[0]);
+      return;
+    }
+    gather(FIRST, FIRST + COUNT);
+    Fetched fetched[COUNT];
+    AM_UNROLL for (int k = 0; k < COUNT; ++k) fetched[k] = fetch(in.tokens[FIRST + k], k);
+    AM_UNROLL for (int i = 0; i < COUNT * kRuns; ++i) {
+      widen_run(to[i / kRuns] + 8 * (i % kRuns), in.tokens[FIRST + i / kRuns].dtype, fetched[i / kRuns].words + 8 * (i % kRuns));
+    }
+  }
+
+  // Each of `views` that is present gets its values.
+  template <int COUNT>
+  AM_DEVICE void write(const Array<View<3>, COUNT>& views, const float (*from)[kEach]) const {
+    if (is_plain()) {
+      AM_UNROLL for (int k = 0; k < COUNT; ++k) {
+        if (!views[k].present()) continue;
+        u32 words[kEach / 2];
+        pack_halves<kEach>(in.tokens[kU].dtype, words, from[k]);
+        AM_UNROLL for (int run = 0; run < kRuns; ++run) store_run<4>(plain_address(views[k], run, 0), words + 4 * run);
+      }
+      return;
+    }
+    if (!in.all_aligned || !is_on_runs()) barrier();
+    AM_UNROLL for (int k = 0; k < COUNT; ++k) {
+      if (views[k].present()) put(views[k], k, from[k]);
+    }
+    scatter(views);
+  }
+
+  // Starts bringing the tokens [first, end) of the window `by` steps on into the cache.
+  AM_DEVICE void prefetch(int first, int end, i32 by) const {
+    if (is_plain()) {
+      if (u32(tile.base + step + by) >= u32(in.seqlen)) return;
+      AM_UNROLL for (int which = first; which < end; ++which) {
+        AM_UNROLL for (int run = 0; run < (ALONG_TIME ? 1 : kRuns); ++run) {
+          if (which != kZ || in.tokens[kZ].present()) am::prefetch(plain_address(in.tokens[which], run, by));
+        }
+      }
+      return;
+    }
+    // Where channels are dense, lanes share lines, so they take different steps.
+    const u32 thread = afresh(thread_index());
+    AM_NO_UNROLL for (int which = first; which < end; ++which) {
+      const View<3>& view = in.tokens[which];
+      constexpr u32 kLines = max(STEPS / 32, 1), kAcross = max(kThreads / STEPS, 1);
+      const i32 c = view.stride[1] == 1 ? thread % kAcross * (CHANNELS / kAcross) : thread / kLines;
+      const i32 t = tile.base + by + (view.stride[1] == 1 ? thread / kAcross : thread % kLines * 32);
+      if (view.present() && u32(t) < u32(in.seqlen) && c < channels.count) {
+        am::prefetch(view.address(view.offset(tile.row, channels.first + c, t)));
+      }
+    }
+  }
+
+  // Zeroes the values of steps outside the tile, or of padding.
+  AM_DEVICE void mask(float* values) const {
+    if (tile.lo == 0 && tile.used_end() == STEPS) return;
+    const u32 inside = bits_within(step, 0, 16, tile.lo, tile.used_end());
+    AM_UNROLL for (int i = 0; i < kEach; ++i) {
+      if (!(inside >> (ALONG_TIME ? i : i % 8) & 1)) values[i] = 0.0f;
+    }
+  }
+
+ private:
   struct Fetched {
     u32 words[kEach] = {};
   };
 
-  // `channel` and `step` place the lane's first run in the tile.
-  AM_DEVICE Tokens(const ScanInputs& in, const Channels& channels, const Tile& tile, i32 channel, i32 step, void* room)
-      : in(in), channels(channels), tile(tile), channel(afresh(channel)), step(afresh(step)), room(static_cast<u8*>(room)) {}
+  AM_DEVICE u32* plain_address(const View<3>& view, int run, i32 by) const {
+    const i64 offset = i64(tile.row) * i32(view.stride[0]) + i64(channels.first + run_channel(run)) * i32(view.stride[1]);
+    return reinterpret_cast<u32*>(view.as<u16>() + (offset + (tile.base + step + by)) + (run_step(run) - step));
+  }
 
   // Readies the tokens [first, end) for `fetch`. They take the buffers from 0 on.
   AM_DEVICE void gather(int first, int end) const {
@@ -46,9 +130,7 @@ class Tokens {
     barrier();
   }
 
-  // Steps and channels that the tile lacks are zero, as is an absent tensor.
-  AM_DEVICE Fetched fetch(Token which, int buffer) const {
-    const View<3>& view = in.tokens[which];
+  AM_DEVICE Fetched fetch(const View<3>& view, int buffer) const {
     Fetched fetched;
     AM_UNROLL for (int run = 0; run < kRuns; ++run) {
       if (!view.present() || tile.padding || !has(run)) continue;
@@ -57,17 +139,6 @@ class Tokens {
       if (view.dtype == kF32) load_run<4>(fetched.words + 8 * run + 4, from + 4);
     }
     return fetched;
-  }
-
-  AM_DEVICE void widen(Token which, const Fetched& fetched, float* to) const {
-    AM_UNROLL for (int run = 0; run < kRuns; ++run) {
-      widen_run(to + 8 * run, in.tokens[which].dtype, fetched.words + 8 * run);
-    }
-  }
-
-  // Frees the buffers for `put`.
-  AM_DEVICE void begin_writing() const {
-    if (!in.all_aligned || !is_on_runs()) barrier();
   }
 
   AM_DEVICE void put(const View<3>& view, int buffer, const float* from) const {
@@ -101,31 +172,6 @@ class Tokens {
     }
   }
 
-  // Starts bringing the tokens [first, end) of the window `by` steps on into the cache.
-  AM_DEVICE void prefetch(int first, int end, i32 by) const {
-    // Where channels are dense, lanes share lines, so they take different steps.
-    const u32 thread = afresh(thread_index());
-    AM_UNROLL for (int which = first; which < end; ++which) {
-      const View<3>& view = in.tokens[which];
-      constexpr u32 kLines = max(STEPS / 32, 1), kAcross = max(kThreads / STEPS, 1);
-      const i32 c = view.stride[1] == 1 ? thread % kAcross * (CHANNELS / kAcross) : thread / kLines;
-      const i32 t = tile.base + by + (view.stride[1] == 1 ? thread / kAcross : thread % kLines * 32);
-      if (view.present() && u32(t) < u32(in.seqlen) && c < channels.count) {
-        am::prefetch(view.address(view.offset(tile.row, channels.first + c, t)));
-      }
-    }
-  }
-
-  // Zeroes the values of steps outside the tile, or of padding.
-  AM_DEVICE void mask(float* values) const {
-    if (tile.lo == 0 && tile.used_end() == STEPS) return;
-    const u32 inside = bits_within(step, 0, 16, tile.lo, tile.used_end());
-    AM_UNROLL for (int i = 0; i < kEach; ++i) {
-      if (!(inside >> (ALONG_TIME ? i : i % 8) & 1)) values[i] = 0.0f;
-    }
-  }
-
- private:
   // The elements that a thread moves for the block.
   struct Share {
     i64 offset, stride;

@@ -12,14 +12,15 @@ constexpr i32 kCheckpointSteps = 32;
 // A block's channels. They lie in one band, a run that has one group of B and one of C.
 struct Channels {
   i32 first, count;
-  u32 band, block_in_band;
+  u32 band, block_in_band, b_group, c_group;
 };
 
 template <int CHANNELS>
 AM_DEVICE Channels channels_of(const ScanInputs& in, u32 channel_block) {
   const Division band = divide(channel_block, in.band_blocks);
   const i32 within = band.remainder * CHANNELS;
-  return {i32(band.quotient) * in.band + within, min(in.band - within, CHANNELS), band.quotient, band.remainder};
+  return {i32(band.quotient) * in.band + within, min(in.band - within, CHANNELS), band.quotient, band.remainder,
+          divide(band.quotient, in.b_bands).quotient, divide(band.quotient, in.c_bands).quotient};
 }
 
 // Jobs `sequences` and `sequences + 1` are the padding before the first offset and after the last.
@@ -38,6 +39,12 @@ struct Tile {
   // The steps whose inputs count end here.
   AM_DEVICE i32 used_end() const { return padding ? lo : hi; }
 };
+
+// Whether a tile is whole, in a problem whose tokens are plain: see `ScanInputs::plain`.
+template <int STEPS>
+AM_DEVICE bool is_plain(const ScanInputs& in, const Tile& tile) {
+  return in.plain && tile.lo == 0 && tile.used_end() == STEPS;
+}
 
 // The place between two steps of a sequence. It moves a tile at a time.
 class Cursor {

@@ -1,6 +1,6 @@
 //! The backward plan: checkpoints if there are none, chunk summaries, the scan, and its sums.
 
-use super::{ScanInputs, THREADS, Tiling, coefficient_floats, forward};
+use super::{MOST_STATES, ScanInputs, THREADS, Tiling, coefficient_floats, forward};
 use crate::error::Result;
 use crate::gpu::{Array, Device, Divisor, Kernel, Launch, Scratch, Unit, View, to_i32};
 use crate::kernel_params;
@@ -45,8 +45,8 @@ const fn kernel(name: &'static str, function: &'static str, min_blocks: u32) -> 
 
 /// The kernel that summarises chunks, and the one that makes the gradients.
 static USUAL: [Kernel; 2] = [
-    kernel("scan_summary", "scan::backward<float, false, true>", 4),
-    kernel("scan_backward", "scan::backward<float, false, false>", 3),
+    kernel("scan_summary", "scan::backward<float, false, true>", 3),
+    kernel("scan_backward", "scan::backward<float, false, false>", 2),
 ];
 static CONSTANT: [Kernel; 2] = [
     kernel("scan_summary_constant", "scan::backward<float, true, true>", 3),
@@ -64,7 +64,7 @@ pub static UNIT: Unit = Unit {
 };
 
 /// The blocks that should share a compute unit.
-const RESIDENT: usize = 3;
+const RESIDENT: usize = 2;
 
 /// How many states a block holds at once, and the bytes of shared memory that takes.
 fn state_block(inputs: &Inputs, device: &Device, tiling: &Tiling) -> (usize, usize) {
@@ -76,7 +76,7 @@ fn state_block(inputs: &Inputs, device: &Device, tiling: &Tiling) -> (usize, usi
         4 * (records + rows) + (4 * sums).max(4 * tiling.buffer_bytes)
     };
     let room = (device.shared_per_unit / RESIDENT).min(device.shared_per_block);
-    let fitting = [16, 8].into_iter().find(|&states| bytes(states) <= room).unwrap_or(4);
+    let fitting = [MOST_STATES, 8].into_iter().find(|&states| bytes(states) <= room).unwrap_or(4);
     let states = fitting.min(inputs.dstate.next_multiple_of(4).max(4));
     (states, bytes(states))
 }

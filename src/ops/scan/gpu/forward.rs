@@ -1,6 +1,6 @@
 //! The forward plan: how many lanes share a channel's steps.
 
-use super::{ScanInputs, THREADS, Tiling, coefficient_floats};
+use super::{MOST_STATES, ScanInputs, THREADS, Tiling, coefficient_floats};
 use crate::error::{Error, Result};
 use crate::gpu::{Array, Device, Kernel, Launch, Unit, View};
 use crate::kernel_params;
@@ -87,8 +87,7 @@ impl Shape {
         let per_state = coefficient_floats(steps, inputs.parts);
         let wanted = (device.shared_per_unit / kernel.min_blocks as usize).saturating_sub(1024);
         let fitting = (wanted.min(device.shared_per_block) / 4).saturating_sub(states) / per_state;
-        let state_block =
-            1 << fitting.min(inputs.dstate.next_power_of_two()).clamp(least, 32).ilog2();
+        let state_block = 1 << fitting.min(inputs.dstate.next_power_of_two()).clamp(least, MOST_STATES).ilog2();
         let tiling = inputs.tiling(None, &[problem.out, problem.ungated], channels, steps);
         let room_floats = (state_block * per_state).max(2 * tiling.buffer_bytes / 4);
         let shared = 4 * (room_floats + states);

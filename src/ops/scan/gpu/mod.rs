@@ -13,6 +13,8 @@ use crate::kernel_params;
 use crate::tensor::Tensor;
 
 const THREADS: usize = 128;
+/// `kMostStates` in coefficients.h.
+const MOST_STATES: usize = 16;
 
 kernel_params! {
     struct ScanInputs {
@@ -45,6 +47,9 @@ kernel_params! {
         buffer_bytes: i32,
         /// Whether every input and output with a time axis is aligned along it.
         all_aligned: bool,
+        /// Whether those are also of one 16-bit dtype, with 32-bit strides; and the same of `B` and `C`.
+        plain: bool,
+        plain_coefficients: bool,
         softplus: bool,
     }
 }
@@ -95,7 +100,7 @@ impl Inputs {
         let all = || tokens.iter().chain(outputs).flatten();
         let size = all().map(|tensor| tensor.dtype().size()).max().unwrap_or(0);
         let all_aligned = all().all(|tensor| tensor.is_aligned_along(2, 16));
-        Tiling { tokens, channels, buffer_bytes: channels * (steps * size + 16), all_aligned }
+        Tiling { tokens, channels, buffer_bytes: channels * (steps * size + 16), all_aligned, plain: are_plain(all(), 2) }
     }
 
     fn for_kernel(&self, tiling: &Tiling, state_block: usize) -> Result<ScanInputs> {
@@ -125,6 +130,8 @@ impl Inputs {
             c_bands: bands(self.c)?,
             buffer_bytes: tiling.buffer_bytes as i32,
             all_aligned: tiling.all_aligned,
+            plain: tiling.plain,
+            plain_coefficients: self.is_usual() && are_plain([self.b.tensor(), self.c.tensor()].into_iter(), 3),
             softplus: self.delta_softplus,
         })
     }
@@ -137,6 +144,18 @@ struct Tiling {
     channels: usize,
     buffer_bytes: usize,
     all_aligned: bool,
+    plain: bool,
+}
+
+/// Whether the tensors have one 16-bit dtype, are aligned along `axis` and have 32-bit strides.
+fn are_plain<'a>(tensors: impl Iterator<Item = &'a Tensor>, axis: usize) -> bool {
+    let mut dtype = None;
+    tensors.into_iter().all(|tensor| {
+        *dtype.get_or_insert(tensor.dtype()) == tensor.dtype()
+            && tensor.dtype().size() == 2
+            && tensor.is_aligned_along(axis, 16)
+            && tensor.strides().iter().all(|&stride| i32::try_from(stride).is_ok())
+    })
 }
 
 /// The floats of one state's `B` and `C`: `Coefficients` in coefficients.h.
