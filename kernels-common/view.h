@@ -63,6 +63,15 @@ AM_DEVICE Packed<T, COUNT> load_packed(const T* address) {
 
 template <int COUNT, class T>
 AM_DEVICE void store_packed(T* address, const Packed<T, COUNT>& values) {
+#if defined(__CUDA_ARCH__)
+  // NVVM stores a struct member by member, and often fails to join those again. An integer stays whole.
+  if constexpr (COUNT == 4 && sizeof(T) == 4) {
+    using Whole = unsigned __int128;
+    const auto pair = [&](int i) { return u64(bit_cast<u32>(values[i + 1])) << 32 | bit_cast<u32>(values[i]); };
+    *reinterpret_cast<Whole*>(address) = Whole(pair(2)) << 64 | pair(0);
+    return;
+  }
+#endif
   *reinterpret_cast<Packed<T, COUNT>*>(address) = values;
 }
 

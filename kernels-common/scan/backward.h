@@ -70,7 +70,7 @@ class Backward {
 
   AM_DEVICE Records<Number, kChannels> records() const { return {p, channels, worker}; }
   AM_DEVICE float* rows() const { return reinterpret_cast<float*>(records().all() + in.state_block * kChannels); }
-  AM_DEVICE float* room() const { return rows() + 2 * in.state_block * Rows::kPitch; }
+  AM_DEVICE float* room() const { return rows() + in.state_block * Rows::kPitch; }
   AM_DEVICE i32 own(int j) const { return lane.channel + j * kChannels / 2; }
   AM_DEVICE i32 channel(int j) const { return channels.first + min(afresh(own(j)), channels.count - 1); }
   AM_DEVICE bool speaks_for(int j) const { return lane.time == 0 && own(j) < channels.count; }
@@ -178,7 +178,7 @@ class Backward {
     const float* row = rows() + n * Rows::kPitch + 4 * lane.time;
     Number b[kLaneSteps], c[kLaneSteps];
     if constexpr (!SUMMARISE) Rows::read(b, row);
-    Rows::read(c, row + in.state_block * Rows::kPitch);
+    Rows::read(c, row + Rows::kOfC);
     if constexpr (GENERAL) {
       const Number b_factor = load_factor<Number>(in.b_constant, channel(0), first + n);
       const Number c_factor = load_factor<Number>(in.c_constant, channel(0), first + n) * float(kParts<Number>);

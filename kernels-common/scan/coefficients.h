@@ -17,7 +17,8 @@ template <class Number, int LANES, int LANE_STEPS>
 struct Coefficients {
   static constexpr int kLaneFloats = LANE_STEPS * kParts<Number>;
   static constexpr int kRuns = LANES * kLaneFloats / 8;
-  static constexpr int kPitch = 8 * kRuns + 4;
+  // A state's row of C follows its row of B.
+  static constexpr int kOfC = 8 * kRuns, kPitch = 2 * kOfC + 4;
 
   // The number of runs of 8 floats that `put` takes for `count` states, when 16 at a time are
   // dealt to neighbouring threads.
@@ -94,7 +95,7 @@ struct Coefficients {
   AM_DEVICE u32 run_of(u32 item) const { return (view.stride[2] == 1 ? item / 16 : item) % kRuns; }
 };
 
-// Fills the rows of B and then those of C, for one block of states after another.
+// Fills the rows of B and C, for one block of states after another.
 template <class Rows, bool GENERAL>
 class Staging {
  public:
@@ -120,7 +121,7 @@ class Staging {
     const u32 thread = afresh(thread_index());
     if (!is_plain()) return fill_any(thread, first, count);
     const i32 n = thread % kHalf / Rows::kRuns;
-    float* const to = Rows::place(rows + (thread / kHalf * in.state_block + n) * Rows::kPitch, thread % Rows::kRuns);
+    float* const to = Rows::place(rows + n * Rows::kPitch + thread / kHalf * Rows::kOfC, thread % Rows::kRuns);
     barrier();
     AM_UNROLL for (int i = 0; i < kItems; i += kAtOnce) {
       float values[8 * kAtOnce];
@@ -142,7 +143,7 @@ class Staging {
 
   AM_DEVICE void fill_any(u32 thread, i32 first, i32 count) const {
     const Rows b{in.b, tile, in.b.offset(tile.row, channels.b_group, first, tile.base), count, rows};
-    const Rows c{in.c, tile, in.c.offset(tile.row, channels.c_group, first, tile.base), count, rows + in.state_block * Rows::kPitch};
+    const Rows c{in.c, tile, in.c.offset(tile.row, channels.c_group, first, tile.base), count, rows + Rows::kOfC};
     AM_NO_UNROLL for (i32 start = 0; start < Rows::items(count); start += kThreads) {
       const auto from_b = b.fetch(start + thread), from_c = c.fetch(start + thread);
       if (start == 0) barrier();

@@ -101,18 +101,11 @@ class Forward {
     staging.request(0);
     Steps steps;
     read_steps(mover_of(tile), steps);
-    const i32 within = afresh(lane.time) * kLaneSteps, first_step = tile.base + within;
-    Number* checkpoint = nullptr;
-    if (p.checkpoints.present() && first_step % kCheckpointSteps == 0 && first_step > 0 && within >= tile.lo &&
-        within < tile.hi && has_channel()) {
-      const i64 offset = p.checkpoints.offset(tile.row, u32(first_step) / kCheckpointSteps - 1, channel());
-      checkpoint = reinterpret_cast<Number*>(p.checkpoints.as<float>() + offset);
-    }
     for (i32 first = 0; first < in.dstate;) {
       const i32 count = min(in.state_block, in.dstate - first);
       staging.fill(first, count);
       barrier();
-      scan_states(first, count, steps, checkpoint);
+      scan_states(tile, first, count, steps);
       first += count;
       if (first == in.dstate) break;
       staging.request(first);
@@ -148,22 +141,33 @@ class Forward {
 
   // The second scan of each state runs beside the first of the next, step by step. That spreads the
   // exponentials evenly, and gives each chain of dependent instructions another to hide behind.
-  AM_DEVICE void scan_states(i32 first, i32 count, Steps& steps, Number* checkpoint) const {
-    const float* row = room() + 4 * lane.time;
+  AM_DEVICE void scan_states(const Tile& tile, i32 first, i32 count, Steps& steps) const {
+    const i32 time = afresh(lane.time), within = time * kLaneSteps, step = tile.base + within;
+    const bool keeps = p.checkpoints.present() && step % kCheckpointSteps == 0 && step > 0 && within >= tile.lo &&
+                       within < tile.hi && has_channel();
+    // Every second lane may be at a checkpoint. It collects its states behind the rows.
+    Number* const collected = reinterpret_cast<Number*>(room() + in.state_block * Rows::kPitch) +
+                              (lane.channel * LANES + time) / 2 * (in.state_block + 1);
+    const float* row = room() + 4 * time;
     Record* record = records() + first;
+    Number* kept = collected;
     Begun begun;
-    Packed<Number, kTogether> entered = {};
-    const auto keep = [&](Number value, i32 n) {
-      AM_UNROLL for (int i = 0; i < kTogether; ++i) entered[i] = i + 1 < kTogether ? entered[i + 1] : value;
-      if (checkpoint != nullptr && (n + 1) % kTogether == 0) store_packed(checkpoint + (n + 1 - kTogether), entered);
-    };
     advance<false, true>(first - 1, row - Rows::kPitch, record - 1, begun, steps);
-    i32 n = first;
-    AM_NO_UNROLL for (; n + 1 < first + count; ++n, ++record, row += Rows::kPitch) {
-      keep(advance<true, true>(n, row, record, begun, steps), n);
+    const i32 last = first + count - 1;
+    AM_NO_UNROLL for (i32 n = first; n < last; ++n, ++record, ++kept, row += Rows::kPitch) {
+      const Number entered = advance<true, true>(n, row, record, begun, steps);
+      if (keeps) *kept = entered;
     }
-    keep(advance<true, false>(n, row, record, begun, steps), n);
-    AM_NO_UNROLL while (++n % kTogether != 0) keep(Number{}, n);
+    const Number entered = advance<true, false>(last, row, record, begun, steps);
+    if (!keeps) return;
+    *kept = entered;
+    const i64 offset = p.checkpoints.offset(tile.row, u32(step) / kCheckpointSteps - 1, channel());
+    Number* const to = reinterpret_cast<Number*>(p.checkpoints.as<float>() + offset) + first;
+    AM_NO_UNROLL for (i32 n = 0; n < count; n += kTogether) {
+      Packed<Number, kTogether> states;
+      AM_UNROLL for (int i = 0; i < kTogether; ++i) states[i] = collected[n + i];
+      store_packed(to + n, states);
+    }
   }
 
   // Adds state `n` to the outputs if FINISH, and returns its value before the lane's first step.
@@ -181,7 +185,7 @@ class Forward {
     if constexpr (FINISH) {
       entered = entering<LANES>(lane.time, begun.carried, begun.through, begun.alone);
       if constexpr (GENERAL) c_factor = load_factor<Number>(in.c_constant, channel(), n) * float(kParts<Number>);
-      Rows::read(c, row + in.state_block * Rows::kPitch);
+      Rows::read(c, row + Rows::kOfC);
     }
     Number state = entered;
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {

@@ -26,6 +26,7 @@ def _flags(target: Target) -> list[str]:
     return [
         f"--gpu-architecture={architecture}",
         "--std=c++17",
+        "--device-int128",
         "--device-as-default-execution-space",  # for lambdas and constexpr functions
         "--ptxas-options=--verbose",
     ]

@@ -160,7 +160,7 @@ fn are_plain<'a>(tensors: impl Iterator<Item = &'a Tensor>, axis: usize) -> bool
 
 /// The floats of one state's `B` and `C`: `Coefficients` in coefficients.h.
 fn coefficient_floats(steps: usize, parts: usize) -> usize {
-    2 * (steps * parts + 4)
+    2 * steps * parts + 4
 }
 
 pub fn knob(name: &str) -> Option<usize> {
