@@ -27,11 +27,22 @@ struct alignas(16) Chunk {
 
 // What the kernels share about one token of one head. Logarithms are in base 2.
 struct alignas(16) Step {
+  // The log of the decay from the chunk's start through this token.
+  float log;
   float size;
-  // The log of the decay from the chunk's start through this token, and what rounding it lost.
-  float log, log_rest;
-  // The decay from after this token to the chunk's end.
-  float tail;
+  // The size, times the decay from after this token to the chunk's end.
+  float weight;
+  // The decay of `log`; or for a fine engine, what rounding `log` to float32 lost.
+  float extra;
+
+  template <bool FINE>
+  AM_DEVICE float from_start() const { return FINE ? exp2_fast(log) : extra; }
+
+  // The log of the decay from after `earlier` through this token.
+  template <bool FINE>
+  AM_DEVICE float log_since(const Step& earlier) const {
+    return FINE ? log - earlier.log + (extra - earlier.extra) : log - earlier.log;
+  }
 };
 
 // What the backward products find about one token of one head.
@@ -47,6 +58,11 @@ struct alignas(16) Findings {
     to_earlier += other.to_earlier, through_end += other.through_end, within += other.within, skip += other.skip;
   }
 };
+
+template <class Record>
+AM_DEVICE void store_record(Record* to, const Record& record) {
+  store_packed(reinterpret_cast<float*>(to), bit_cast<Packed<float, 4>>(record));
+}
 
 // The chunks of packed rows are in a table (schedule.h). Those of plain rows need none.
 struct Row {
@@ -85,14 +101,7 @@ struct Row {
   }
 };
 
-// An exponent whose power of two is zero.
-constexpr float kNever = -1000.0f;
-
-// The log of the decay from after `earlier` through `later`.
-template <bool FINE>
-AM_DEVICE float log_between(const Step& earlier, const Step& later) {
-  const float log = later.log - earlier.log;
-  return FINE ? log + (later.log_rest - earlier.log_rest) : log;
-}
+// 2^log if `is_causal`, and otherwise zero. The mask comes first: the other logs would overflow.
+AM_DEVICE float causal_decay(float log, bool is_causal) { return exp2_fast(is_causal ? log : -1000.0f); }
 
 }  // namespace am::ssd

@@ -1,4 +1,4 @@
-// The way out for a tile of results, tokens by features: the output, or the gradient of x.
+// The way out for a tile of the output, tokens by features.
 //
 // A state too large for one launch is taken in slices, and all but the last leave their sum in
 // `carry`. The last adds the skip connection, applies the gate, and rounds once.
@@ -8,20 +8,19 @@
 
 namespace am::ssd {
 
-// `sum(values, row, column)` gives eight of the results, and `skipped` is what D multiplies.
-template <class E, class Sum>
+template <class E>
 AM_DEVICE void emit(const SsdEmit& to, const SsdLayout& layout, i32 row, const Chunk& chunk, i32 head, i32 first,
-                    i32 threads, const typename E::Tile& skipped, Sum sum) {
+                    const typename E::WideTile& results, const typename E::Tile& x) {
   constexpr u32 kRuns = E::kSize / 8;
   const u32 thread = afresh(thread_index());
   const i32 column = thread % kRuns * 8, feature = first + column, count = layout.headdim - feature;
   if (count <= 0) return;
   float skips[8] = {};
   if (to.is_last && to.d.present() && chunk.used() > 0) Eight::read(skips, to.d, to.d.offset(0, 0, head, feature), count);
-  AM_NO_UNROLL for (i32 t = thread / kRuns; t < chunk.length(); t += threads / kRuns) {
+  AM_NO_UNROLL for (i32 t = thread / kRuns; t < chunk.length(); t += E::kThreads / kRuns) {
     const auto at = [&](const View<4>& view) { return view.offset(row, chunk.start + t, head, feature); };
     float values[8], other[8];
-    sum(values, t, column);
+    results.get_eight(t, column, values);
     if (!to.is_first) {
       load_run<8>(other, to.carry.as<float>() + at(to.carry));
       AM_UNROLL for (int i = 0; i < 8; ++i) values[i] += other[i];
@@ -31,7 +30,7 @@ AM_DEVICE void emit(const SsdEmit& to, const SsdLayout& layout, i32 row, const C
       continue;
     }
     if (to.d.present()) {
-      skipped.get_eight(t, column, other);
+      x.get_eight(t, column, other);
       AM_UNROLL for (int i = 0; i < 8; ++i) values[i] = fma(skips[i], other[i], values[i]);
     }
     if (to.z.present()) {

@@ -8,7 +8,8 @@
 //   multiply<T>(...)        Starts adding l r, or l r^T if T, to sums, or overwriting them with it.
 //   begin(), end()          Enclose a group of products.
 //   await<N>(), receive()   Waits for all but the last N groups, and then takes a result.
-//   publish()               Comes between a thread's writes to tiles and the barrier that shares them.
+//   publish()               Comes between a thread's stores to tiles and the barrier that shares them.
+//                           Background copies need none, and it would wait for those in flight.
 #pragma once
 
 #include "engine_fma.h"
@@ -47,5 +48,15 @@ struct Sums {
 
   AM_DEVICE void receive() { E::receive(value); }
 };
+
+// Calls `visit(i, steps[column])` for each value, reading each column's step once.
+template <class E, class Step, class Visit>
+AM_DEVICE void each_by_column(const Step* steps, Visit visit) {
+  const Step* const own = steps + E::column(0);
+  AM_UNROLL for (int slot = 0; slot < E::kColumns; ++slot) {
+    const Step step = own[E::column_step(E::value_at(0, slot))];
+    AM_UNROLL for (int row = 0; row < E::kRows; ++row) visit(E::value_at(row, slot), step);
+  }
+}
 
 }  // namespace am::ssd

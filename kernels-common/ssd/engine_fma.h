@@ -14,7 +14,7 @@ struct Fma {
   static constexpr int kThreads = 2 * kWave;
   static constexpr int kRows = 16 * 8 / kWave;
   static constexpr int kValues = 4 * kRows;
-  static constexpr int kPlanes = 1;
+  static constexpr int kSwizzledRows = 32;
   static constexpr int kColumns = 4, kRowLanesFrom = 8, kRowLanesTo = kWave;
   static constexpr bool kFine = true;
   static constexpr int kCopied = kF32;
@@ -25,7 +25,7 @@ struct Fma {
   static constexpr int column_step(u32 i) { return i % 4; }
   static constexpr int column_slot(u32 i) { return i % 4; }
   static AM_DEVICE int column(u32 i) { return u32(thread_index()) % 8 * 4 + i % 4; }
-  static AM_DEVICE int slot_column(int slot) { return column(0) + slot; }
+  static constexpr int value_at(u32 row, u32 column) { return 4 * row + column; }
   static AM_DEVICE float row_sum(float value) { return wave_sum<8>(value); }
 
   // Runs of four are permuted within a row, so that those four rows apart lie in different banks.

@@ -1,7 +1,7 @@
 // The chunk scan's arithmetic on matrix units. engine.h describes the interface.
 //
-// Inputs of 16 bits are exact operands. A float32 value is the sum of several 16-bit parts, so
-// that a product rounds no more than its result will, and parts too small to matter are skipped.
+// Inputs of 16 bits are exact operands. A computed value is the sum of two 16-bit parts, so that
+// a product rounds far less than its result will.
 #pragma once
 
 #include "matrix.h"
@@ -10,20 +10,21 @@
 
 namespace am::ssd {
 
-// PART is the dtype that is multiplied. An input has PLANES parts, and a computed value WIDE.
-template <int PART, int PLANES, int WIDE>
+// PART is the dtype that is multiplied.
+template <int PART>
 struct MatrixEngine {
   static constexpr int kSize = matrix::kTileSize;
   static constexpr int kThreads = matrix::kBlocks * kWave;
   static constexpr int kValues = matrix::kBlocks * matrix::kBlockValues;
   static constexpr int kRows = matrix::kLaneRows;
-  static constexpr int kPlanes = PLANES;
+  // Rows this far apart have their runs in the same order.
+  static constexpr int kSwizzledRows = 8;
   // A lane's columns, and the lanes that have the same ones: those this far apart, up to that far.
   static constexpr int kColumns = kValues / kRows;
   static constexpr int kRowLanesFrom = kRows == 2 ? 4 : 1, kRowLanesTo = kRows == 2 ? 32 : 16;
-  static constexpr bool kFine = PLANES > 1;
-  // The dtype that can be copied into a tile as it is, if any.
-  static constexpr int kCopied = PLANES == 1 ? PART : -1;
+  static constexpr bool kFine = false;
+  // The dtype that can be copied into a tile as it is.
+  static constexpr int kCopied = PART;
 
   static constexpr int slot(u32 i) { return matrix::row_slot(i % matrix::kBlockValues); }
   static AM_DEVICE int first_row() { return u32(thread_index()) % kThreads / kWave * 16; }
@@ -33,7 +34,7 @@ struct MatrixEngine {
   }
   static AM_DEVICE int column(u32 i) { return matrix::lane_column() + column_step(i); }
   static constexpr int column_slot(u32 i) { return kRows == 2 ? i / 4 * 2 + i % 2 : i; }
-  static AM_DEVICE int slot_column(u32 slot) { return column(kRows == 2 ? slot / 2 * 4 + slot % 2 : slot); }
+  static constexpr int value_at(u32 row, u32 column) { return kRows == 2 ? column / 2 * 4 + 2 * row + column % 2 : column; }
   static AM_DEVICE float row_sum(float value) { return matrix::row_sum(value); }
 
   static AM_DEVICE float half_of(u32 word, int which) {
@@ -125,25 +126,21 @@ struct MatrixEngine {
     }
   };
 
-  using Tile = Planes<PLANES>;
-  using WideTile = Planes<WIDE>;
-  using Operand = Parts<PLANES>;
-  using WideOperand = Parts<WIDE>;
+  using Tile = Planes<1>;
+  using WideTile = Planes<2>;
+  using Operand = Parts<1>;
+  using WideOperand = Parts<2>;
 
   template <bool TRANSPOSED, int LEFT, int RIGHT>
   static AM_DEVICE void multiply(float* sums, bool overwrite, const Parts<LEFT>& left, const Planes<RIGHT>& right) {
-    multiply_planes<TRANSPOSED, RIGHT - 1>(sums, overwrite, left, right);
+    AM_UNROLL for (int i = 0; i < RIGHT; ++i) {
+      matrix::multiply_strip<PART, TRANSPOSED, LEFT>(sums, overwrite && i == 0, left.words, right.plane[i]);
+    }
   }
 
   template <bool TRANSPOSED>
   static AM_DEVICE void multiply(float* sums, bool overwrite, const Tile& left, const Tile& right) {
-    if constexpr (PLANES == 1) {
-      matrix::multiply_tiles<PART, TRANSPOSED>(sums, overwrite, left.plane[0], first_row(), right.plane[0]);
-    } else {
-      Operand operand;
-      operand.read(left);
-      multiply<TRANSPOSED>(sums, overwrite, operand, right);
-    }
+    matrix::multiply_tiles<PART, TRANSPOSED>(sums, overwrite, left.plane[0], first_row(), right.plane[0]);
   }
 
   static AM_DEVICE void begin() { matrix::begin_products(); }
@@ -152,21 +149,10 @@ struct MatrixEngine {
   static AM_DEVICE void await() { matrix::await_products<PENDING>(); }
   static AM_DEVICE void receive(float* sums) { matrix::receive(sums); }
   static AM_DEVICE void publish() { matrix::publish_tiles(); }
-
- private:
-  template <bool TRANSPOSED, int PLANE, int LEFT, int RIGHT>
-  static AM_DEVICE void multiply_planes(
-      float* sums, bool overwrite, const Parts<LEFT>& left, const Planes<RIGHT>& right) {
-    constexpr int kParts = min(LEFT, WIDE - PLANE);
-    matrix::multiply_strip<PART, TRANSPOSED, kParts>(sums, overwrite, left.words, right.plane[PLANE]);
-    if constexpr (PLANE > 0) multiply_planes<TRANSPOSED, PLANE - 1>(sums, false, left, right);
-  }
 };
 
-using Bf16 = MatrixEngine<kBF16, 1, 2>;
-using F16 = MatrixEngine<kF16, 1, 2>;
-// Three parts hold all 24 bits of a float32.
-using F32 = MatrixEngine<kBF16, 3, 3>;
+using Bf16 = MatrixEngine<kBF16>;
+using F16 = MatrixEngine<kF16>;
 
 }  // namespace am::ssd
 

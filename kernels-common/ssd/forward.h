@@ -34,11 +34,10 @@ class Forward {
     const i32 ahead = p.stages - 1;
     AM_NO_UNROLL for (i32 k = first - ahead; k < end; ++k) {
       await_copies<0>();
-      E::publish();
       barrier();
       if (k + ahead < end) load(row[k + ahead], (k + ahead) & ahead);
       if (k < first) continue;
-      if (ahead == 0) await_copies<0>(), E::publish(), barrier();
+      if (ahead == 0) await_copies<0>(), barrier();
       const Chunk chunk = row[k];
       if (k == first || chunk.origin != kCarried) enter(chunk);
       scan(chunk, k & ahead);
@@ -64,8 +63,8 @@ class Forward {
     const i32 group = divide(head.remainder, layout.group_heads).quotient;
     const auto source = [&](int i) {
       const i32 n = p.first_state + (i - 1) % N_TILES * E::kSize;
-      return Source(p.tokens[(i + N_TILES - 1) / N_TILES], row.index, i ? group : head.remainder, i ? n : feature(),
-                    i ? layout.dstate : layout.headdim);
+      return Source{p.tokens[(i + N_TILES - 1) / N_TILES], row.index, i ? group : i32(head.remainder), i ? n : feature(),
+                    i ? layout.dstate : layout.headdim};
     };
     load_tiles<E, kTiles>(layout, chunk, [&](int i) { return tiles(stage) + i; }, source);
     load_steps<E>(steps(stage), row.steps(head.remainder), chunk);
@@ -103,16 +102,16 @@ class Forward {
     E::template await<1>();
     scores.receive();
     mix(scores, step);
-    E::publish();
 
     typename E::Operand x;
     x.template read<true>(*x_tile);
     E::template await<0>();
     y.receive();
-    const auto left = weighted<E>(x, [&](i32 t) { return step[t].size * step[t].tail; });
+    const auto left = weighted<E>(x, step, [](const Step& at) { return at.weight; });
     AM_UNROLL for (int n = 0; n < N_TILES; ++n) state[n].scale(chunk_decay<E>(step));
     AM_UNROLL for (int n = 0; n < N_TILES; ++n) state[n].template add_product<false>(left, b[n]);
-    AM_UNROLL for (int i = 0; i < E::kValues; ++i) y[i] = fma(skips[E::slot(i)], x[i], y[i] * exp2_fast(step[E::column(i)].log));
+    each_by_column<E>(step, [&](int i, const Step& at) { y[i] = fma(skips[E::slot(i)], x[i], y[i] * at.from_start<E::kFine>()); });
+    E::publish();
     barrier();
     y.template add_product<true>(x, mixing());
     E::template await<0>();
@@ -121,12 +120,14 @@ class Forward {
     write(chunk, y, *x_tile);
   }
 
-  // The mask comes before the exponential, which would overflow above the diagonal.
   static AM_DEVICE void mix(Sums<E>& scores, const Step* step) {
-    AM_UNROLL for (int i = 0; i < E::kValues; ++i) {
-      const i32 t = E::row(E::slot(i)), s = E::column(i);
-      scores[i] *= step[s].size * exp2_fast(s <= t ? log_between<E::kFine>(step[s], step[t]) : kNever);
-    }
+    Step rows[E::kRows];
+    i32 reach[E::kRows];
+    AM_UNROLL for (int r = 0; r < E::kRows; ++r) rows[r] = step[E::row(r)], reach[r] = afresh(E::row(r) - E::column(0));
+    each_by_column<E>(step, [&](int i, const Step& earlier) {
+      const int r = E::slot(i);
+      scores[i] *= earlier.size * causal_decay(rows[r].template log_since<E::kFine>(earlier), E::column_step(i) <= reach[r]);
+    });
     typename E::WideOperand wide;
     wide.set(scores.value);
     wide.write(mixing());
@@ -141,8 +142,7 @@ class Forward {
     barrier();
     wide.template write<true>(mixing());
     barrier();
-    emit<E>(p.emit, layout, row.index, chunk, head.remainder, feature(), E::kThreads, x_tile,
-            [](float* values, i32 t, i32 column) { mixing().get_eight(t, column, values); });
+    emit<E>(p.emit, layout, row.index, chunk, head.remainder, feature(), mixing(), x_tile);
   }
 
   // No other wave reads this one's 16 features of x, so its results can pass through their place.

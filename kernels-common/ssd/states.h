@@ -11,18 +11,18 @@
 
 namespace am::ssd {
 
-// x^T with each token's column scaled by `weight(token)`.
+// x^T with each token's column scaled by `weight(step)`.
 template <class E, class Weight>
-AM_DEVICE typename E::WideOperand weighted(const typename E::Operand& x, Weight weight) {
+AM_DEVICE typename E::WideOperand weighted(const typename E::Operand& x, const Step* steps, Weight weight) {
   float values[E::kValues];
-  AM_UNROLL for (int i = 0; i < E::kValues; ++i) values[i] = x[i] * weight(E::column(i));
+  each_by_column<E>(steps, [&](int i, const Step& step) { values[i] = x[i] * weight(step); });
   typename E::WideOperand wide;
   wide.set(values);
   return wide;
 }
 
 template <class E>
-AM_DEVICE float chunk_decay(const Step* steps) { return exp2_fast(steps[E::kSize - 1].log); }
+AM_DEVICE float chunk_decay(const Step* steps) { return steps[E::kSize - 1].template from_start<E::kFine>(); }
 
 template <class E>
 class States {
@@ -44,18 +44,12 @@ class States {
       const Chunk chunk = row[index(i)];
       enter(chunk, i);
       await_copies<max(kDepth - 2, 0)>();
-      E::publish();
       barrier();
-      const Stage& stage = shared().stages[i % kDepth];
-      const Step* steps = shared().steps[i % kDepth];
+      const Stage& stage = shared().stages[u32(i) % kDepth];
+      const Step* steps = shared().steps[u32(i) % kDepth];
       typename E::Operand x;
       x.template read<true>(stage[0]);
-      typename E::WideOperand left;
-      if (reverse) {
-        left = weighted<E>(x, [&](i32 t) { return exp2_fast(steps[t].log); });
-      } else {
-        left = weighted<E>(x, [&](i32 t) { return steps[t].size * steps[t].tail; });
-      }
+      const auto left = weighted<E>(x, steps, [&](const Step& step) { return reverse ? step.from_start<E::kFine>() : step.weight; });
       const bool keeps = p.keeps_all && (reverse ? has_after(p.kept, p.layout, chunk) : has_before(p.kept, chunk));
       if (keeps) {
         typename E::Operand rounded;
@@ -73,7 +67,7 @@ class States {
   }
 
  private:
-  static constexpr int kDepth = kAsyncCopies && E::kCopied >= 0 ? 4 : 1;
+  static constexpr int kDepth = kAsyncCopies ? 5 : 1;
   using Stage = typename E::Tile[2];
 
   struct Shared {
@@ -107,11 +101,11 @@ class States {
       const SsdLayout& layout = p.layout;
       const i32 group = divide(head, layout.group_heads).quotient;
       const auto source = [&](int which) {
-        return Source(p.tokens[2 * reverse + which], row.index, which ? group : head,
-                      (which ? n : tile).remainder * E::kSize, which ? layout.dstate : layout.headdim);
+        return Source{p.tokens[2 * reverse + which], row.index, which ? group : head,
+                      i32(which ? n.remainder : tile.remainder) * E::kSize, which ? layout.dstate : layout.headdim};
       };
-      load_tiles<E, 2>(layout, chunk, [&](int which) { return &shared().stages[i % kDepth][which]; }, source);
-      load_steps<E>(shared().steps[i % kDepth], row.steps(head), chunk);
+      load_tiles<E, 2>(layout, chunk, [&](int which) { return &shared().stages[u32(i) % kDepth][which]; }, source);
+      load_steps<E>(shared().steps[u32(i) % kDepth], row.steps(head), chunk);
     }
     commit_copies();
   }

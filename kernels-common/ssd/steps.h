@@ -95,8 +95,9 @@ AM_DEVICE void prepare(const SsdPrepareParams& p, u32 block) {
     const double before = sum_of_others<1>(own), total = from_lane(before + own, kStepLanes - 1);
     AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) {
       const double log = before + logs[i];
-      const Step step = {sizes[i], float(log), float(log - float(log)), exp2_fast(float(total - log))};
-      if (lane.is_real && lane.token(chunk, i) < chunk.end) row.steps(lane.head)[lane.token(chunk, i)] = step;
+      const float extra = p.fine ? float(log - float(log)) : exp2_fast(float(log));
+      const Step step = {float(log), sizes[i], sizes[i] * exp2_fast(float(total - log)), extra};
+      if (lane.is_real && lane.token(chunk, i) < chunk.end) store_record(row.steps(lane.head) + lane.token(chunk, i), step);
     }
   }
 }

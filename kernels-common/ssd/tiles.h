@@ -42,43 +42,41 @@ struct Eight {
 
 // A tile's worth of features of a (batch, seqlen, heads or groups, features) tensor.
 struct Source {
-  const View<4>* view;
-  // Of the first feature at token 0.
-  i64 offset;
-  i32 features;
-
-  AM_DEVICE Source(const View<4>& view, i32 row, i32 head, i32 first, i32 total)
-      : view(&view), offset(view.offset(row, 0, head, first < total ? first : 0)), features(total - first) {}
+  const View<4>& view;
+  i32 row, head, first, total;
 };
 
-// In the background, for a source that has the tile's own dtype and is aligned in whole runs.
+// In the background, for a source that has the tile's own dtype, is aligned in whole runs, and has
+// 32-bit strides.
 template <class E>
-AM_DEVICE void copy_tile(typename E::Tile& tile, const Source& source, const Chunk& chunk) {
+AM_DEVICE void copy_tile(typename E::Tile& tile, const Source& source, const Chunk& chunk, u32 thread) {
   constexpr u32 kBytes = E::kCopied == kF32 ? 4 : 2, kRun = 16 / kBytes, kRuns = E::kSize / kRun;
   constexpr u32 kRowsAtOnce = E::kThreads / kRuns;
-  const u32 thread = u32(afresh(thread_index())) % E::kThreads, run = thread % kRuns, first = thread / kRuns;
-  const i64 pitch = source.view->stride[1] * kBytes;
-  const u8* const start = source.view->data + source.offset * kBytes + chunk.start * pitch;
-  const i32 rows = i32(run * kRun) < source.features ? chunk.used() : 0;
-  const u8* from = start + first * pitch + 16 * run;
-  AM_UNROLL for (u32 i = 0; i < E::kSize; i += kRowsAtOnce, from += kRowsAtOnce * pitch) {
-    copy_async(tile.run(first + i, run), from, i32(first + i) < rows, start);
+  const View<4>& view = source.view;
+  const i32 run = thread % kRuns, first = thread / kRuns, pitch = i32(view.stride[1]) * i32(kBytes);
+  const i64 offset = i64(source.row) * i32(view.stride[0]) + i64(source.head) * i32(view.stride[2]);
+  const u8* const start = view.data + (offset + run * kRun) * kBytes + i64(chunk.start + first) * pitch;
+  const i32 rows = i32(source.first + run * kRun) < source.total ? chunk.used() - first : 0;
+  AM_UNROLL for (i32 i = 0; i < E::kSize; i += kRowsAtOnce) {
+    const i32 within = i % E::kSwizzledRows;
+    u8* to = static_cast<u8*>(tile.run(first + within, run)) + (i - within) * E::kSize * kBytes;
+    copy_async(to, start + i64(i) * pitch + i64(source.first) * kBytes, i < rows, view.data);
   }
 }
 
 // For any source.
 template <class E>
-AM_DEVICE void convert_tile(typename E::Tile& tile, const Source& source, const Chunk& chunk) {
+AM_DEVICE void convert_tile(typename E::Tile& tile, const Source& source, const Chunk& chunk, u32 thread) {
   constexpr u32 kRuns = E::kSize / 8, kRowsAtOnce = E::kThreads / kRuns;
-  constexpr int kInFlight = E::kCopied == kBF16 || E::kCopied == kF16 ? 1 : E::kSize / kRowsAtOnce;
-  const u32 thread = u32(afresh(thread_index())) % E::kThreads, column = thread % kRuns * 8;
-  const View<4>& view = *source.view;
+  constexpr int kInFlight = E::kFine ? E::kSize / kRowsAtOnce : 1;
+  const i32 column = thread % kRuns * 8, feature = source.first + column;
+  const View<4>& view = source.view;
   AM_NO_UNROLL for (i32 first = thread / kRuns; first < E::kSize; first += kInFlight * kRowsAtOnce) {
     Eight fetched[kInFlight];
     AM_UNROLL for (int i = 0; i < kInFlight; ++i) {
       const i32 row = first + i * kRowsAtOnce;
-      const i32 count = row < chunk.used() ? source.features - i32(column) : 0;
-      fetched[i].fetch(view, source.offset + view.offset(0, chunk.start + row, 0, column), count);
+      const i32 count = row < chunk.used() ? source.total - feature : 0;
+      fetched[i].fetch(view, view.offset(source.row, chunk.start + row, source.head, feature), count);
     }
     AM_UNROLL for (int i = 0; i < kInFlight; ++i) {
       float values[8];
@@ -91,10 +89,12 @@ AM_DEVICE void convert_tile(typename E::Tile& tile, const Source& source, const 
 // Fills `place(i)` from `source(i)` for the COUNT values of `i`.
 template <class E, int COUNT, class Place, class Describe>
 AM_DEVICE void load_tiles(const SsdLayout& layout, const Chunk& chunk, Place place, Describe source) {
-  if (E::kCopied >= 0 && layout.copyable) {
-    AM_UNROLL for (int i = 0; i < COUNT; ++i) copy_tile<E>(*place(i), source(i), chunk);
+  const u32 thread = u32(afresh(thread_index())) % E::kThreads;
+  if (layout.copyable) {
+    AM_UNROLL for (int i = 0; i < COUNT; ++i) copy_tile<E>(*place(i), source(i), chunk, thread);
   } else {
-    AM_NO_UNROLL for (int i = 0; i < COUNT; ++i) convert_tile<E>(*place(i), source(i), chunk);
+    AM_NO_UNROLL for (int i = 0; i < COUNT; ++i) convert_tile<E>(*place(i), source(i), chunk, thread);
+    E::publish();
   }
 }
 
@@ -108,11 +108,9 @@ AM_DEVICE void load_steps(Step* to, const Step* row, const Chunk& chunk) {
 // Copies the wave's 16 rows of a tile as they lie, to or from a tile in global memory.
 template <class E, class Move>
 AM_DEVICE void each_run_of_strip(Move move) {
-  constexpr int kPlane = sizeof(typename E::Tile) / E::kPlanes, kStrip = kPlane / E::kSize * 16;
+  constexpr int kStrip = sizeof(typename E::Tile) / E::kSize * 16;
   const int first = E::first_row() / 16 * kStrip + 16 * (afresh(thread_index()) & (kWave - 1));
-  AM_UNROLL for (int plane = 0; plane < E::kPlanes; ++plane) {
-    AM_UNROLL for (int at = 0; at < kStrip; at += 16 * kWave) move(first + (plane * kPlane + at));
-  }
+  AM_UNROLL for (int at = 0; at < kStrip; at += 16 * kWave) move(first + at);
 }
 
 }  // namespace am::ssd

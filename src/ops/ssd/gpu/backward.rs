@@ -1,9 +1,7 @@
 //! The backward plan: for a slab of heads at a time, the states beside each chunk, then the chunks.
 
-use super::engine::{
-    BACKWARD_UNIT, Engine, FORWARD_UNIT, MAX_THREADS, RECORD, copies_in_background,
-};
-use super::forward::{emit, float_tokens, states, walks};
+use super::engine::{BACKWARD_UNIT, Engine, FORWARD_UNIT, RECORD, copies_in_background, is_in_runs};
+use super::forward::{float_tokens, states, walks};
 use super::params::{SsdBackwardParams, SsdKept, SsdStatesParams};
 use super::steps::{Fill, Steps};
 use crate::error::Result;
@@ -52,7 +50,7 @@ pub fn backward(
     let kept = SsdKept { tiles: tiles.into(), ..kept.flags };
     let shape = [p_tiles, batch, nheads, seqlen * RECORD / 4];
     let findings = scratch.tensor("findings", DType::F32, &shape)?;
-    let emit = emit(inputs, problem.dx, n_tiles.div_ceil(block.teams), scratch)?;
+    let carry = (n_tiles > block.n_tiles).then(|| float_tokens(inputs, scratch)).transpose()?;
 
     let mut partials = Partials::new(scratch);
     let by_slice = [nheads / ngroups / slice_heads * batch, seqlen, ngroups, dstate];
@@ -81,7 +79,9 @@ pub fn backward(
     let mut params = SsdBackwardParams {
         layout: walk.layout,
         tokens: Array([inputs.x, dy, inputs.b, inputs.c].map(View::from)),
-        emit,
+        dx: problem.dx.into(),
+        carry: carry.map(|carry| carry.transpose(1, 2)).into(),
+        d: inputs.d.map(|d| d.unsqueeze(1).unsqueeze(0)).into(),
         kept,
         findings: findings.into(),
         db,
@@ -94,8 +94,11 @@ pub fn backward(
         first_head: 0,
         slice_heads: slice_heads as i32,
         first_n_tile: 0,
-        teams: 0,
+        n_tiles: 0,
         stages: block.stages as i32,
+        is_first: true,
+        is_last: true,
+        is_plain: is_in_runs(&problem.dx),
     };
     let threads = engine.threads(device);
     for first in (0..nheads).step_by(slab_heads) {
@@ -113,23 +116,14 @@ pub fn backward(
                 &walk,
             )?);
         }
-        (params.first_head, params.slices) =
-            (first as i32, Divisor::new("nheads", heads / slice_heads)?);
-        for first_tile in (0..n_tiles).step_by(block.teams) {
-            let teams = block.teams.min(n_tiles - first_tile);
-            (params.first_n_tile, params.teams) = (first_tile as i32, teams as i32);
-            (params.emit.is_first, params.emit.is_last) =
-                (first_tile == 0, first_tile + teams == n_tiles);
+        (params.first_head, params.slices) = (first as i32, Divisor::new("nheads", heads / slice_heads)?);
+        for first_tile in (0..n_tiles).step_by(block.n_tiles) {
+            let taken = block.n_tiles.min(n_tiles - first_tile);
+            (params.first_n_tile, params.n_tiles) = (first_tile as i32, taken as i32);
+            (params.is_first, params.is_last) = (first_tile == 0, first_tile + taken == n_tiles);
             let blocks = by_turn[0] * (heads / slice_heads);
-            let kernel = &engine.backward;
-            launches.push(Launch::new(
-                &BACKWARD_UNIT,
-                kernel,
-                blocks,
-                teams * threads,
-                block.shared,
-                &params,
-            )?);
+            let kernel = engine.backward_for(device);
+            launches.push(Launch::new(&BACKWARD_UNIT, kernel, blocks, 2 * threads, block.shared, &params)?);
         }
     }
     launches.push(steps.finish(findings, problem.ddt, sums)?);
@@ -139,25 +133,23 @@ pub fn backward(
 
 /// A block of backward.h.
 struct Block {
-    teams: usize,
+    n_tiles: usize,
     stages: usize,
     shared: usize,
 }
 
 impl Block {
     fn new(engine: &Engine, n_tiles: usize, device: &Device) -> Self {
-        let with = |teams: usize, stages: usize| {
-            let stage = (2 + 2 * teams) * engine.tile_bytes + engine.size * RECORD;
-            let notes = engine.size * (RECORD + engine.size / 4) + 16;
-            Self { teams, stages, shared: teams * (2 * engine.tile_bytes + notes) + stages * stage }
+        let with = |n_tiles: usize, stages: usize| {
+            let tiles = 1 + 2 * n_tiles + stages * (2 + 2 * n_tiles);
+            let notes = engine.size * (RECORD + 8 + engine.size / 4) + 16;
+            let shared = tiles * engine.tile_bytes + stages * engine.size * RECORD + 2 * notes;
+            Self { n_tiles, stages, shared }
         };
-        let teams = n_tiles.min(MAX_THREADS / engine.threads(device)).min(2);
+        let most = if copies_in_background(device) || engine.is_fine() { 2 } else { 1 };
         let stages = if copies_in_background(device) && !engine.is_fine() { 2 } else { 1 };
-        let choices = [with(teams, stages), with(teams, 1)];
-        choices
-            .into_iter()
-            .find(|block| block.shared <= device.shared_per_block)
-            .unwrap_or(with(1, 1))
+        let choices = [with(n_tiles.min(most), stages), with(n_tiles.min(most), 1)];
+        choices.into_iter().find(|block| block.shared <= device.shared_per_block).unwrap_or(with(1, 1))
     }
 }
 

@@ -4,8 +4,6 @@ use super::params::{SsdBackwardParams, SsdForwardParams, SsdStatesParams};
 use crate::gpu::{Device, Kernel, Matrix, Unit};
 use crate::tensor::{DType, Tensor};
 
-/// The most threads in a block.
-pub const MAX_THREADS: usize = 256;
 /// The bytes of a `Step` or of a `Findings`.
 pub const RECORD: usize = 16;
 
@@ -21,7 +19,9 @@ pub struct Engine {
     pub forward: Kernel,
     pub narrow_forward: Option<Kernel>,
     pub most_n_tiles: usize,
-    pub backward: Kernel,
+    backward: Kernel,
+    /// Two teams of four waves of 64 are a larger block, which on NVIDIA would cap the registers.
+    wave64_backward: Option<Kernel>,
 }
 
 const fn has_matrix_units(_: u32, matrix: Matrix) -> bool {
@@ -38,7 +38,7 @@ macro_rules! kernel {
         Kernel::new::<$params>(
             concat!("ssd_", $kind, "_", $suffix),
             concat!("ssd::", $kind, "<ssd::", $engine, $(", ", $tiles,)? ">"),
-            MAX_THREADS as u32,
+            256,
             1,
         )
     };
@@ -60,7 +60,16 @@ macro_rules! matrix_engine {
             ),
             most_n_tiles: 2,
             backward: kernel!(SsdBackwardParams, "backward", $suffix, $engine)
-                .only(has_matrix_units),
+                .only(|wave, matrix| wave == 32 && has_matrix_units(wave, matrix)),
+            wave64_backward: Some(
+                Kernel::new::<SsdBackwardParams>(
+                    concat!("ssd_backward_", $suffix, "_wave64"),
+                    concat!("ssd::backward<ssd::", $engine, ">"),
+                    512,
+                    1,
+                )
+                .only(|wave, matrix| wave == 64 && has_matrix_units(wave, matrix)),
+            ),
         }
     };
 }
@@ -77,6 +86,7 @@ static FMA: Engine = Engine {
     narrow_forward: None,
     most_n_tiles: 2,
     backward: kernel!(SsdBackwardParams, "backward", "fma", "Fma"),
+    wave64_backward: None,
 };
 
 pub static FORWARD_UNIT: Unit = Unit {
@@ -97,7 +107,7 @@ pub static FORWARD_UNIT: Unit = Unit {
 pub static BACKWARD_UNIT: Unit = Unit {
     name: "ssd_backward",
     header: "ssd/backward.h",
-    kernels: &[&BF16.backward, &F16.backward, &FMA.backward],
+    kernels: &[&BF16.backward, BF16.wave64_backward.as_ref().unwrap(), &F16.backward, F16.wave64_backward.as_ref().unwrap(), &FMA.backward],
 };
 
 impl Engine {
@@ -126,7 +136,8 @@ impl Engine {
     }
 
     pub fn can_copy(&self, tensor: &Tensor) -> bool {
-        tensor.dtype() == self.copied && is_in_runs(tensor)
+        let fits = |stride: &isize| stride.unsigned_abs() < 1 << 29;
+        tensor.dtype() == self.copied && is_in_runs(tensor) && tensor.strides().iter().all(fits)
     }
 
     /// The forward kernel for a state of `n_tiles`, and how many of them it takes.
@@ -139,9 +150,13 @@ impl Engine {
         }
     }
 
+    pub fn backward_for(&'static self, device: &Device) -> &'static Kernel {
+        self.wave64_backward.as_ref().filter(|_| device.wave == 64).unwrap_or(&self.backward)
+    }
+
     /// The shared memory of `States` in states.h.
     pub fn states_bytes(&self, device: &Device) -> usize {
-        let depth = if copies_in_background(device) { 4 } else { 1 };
+        let depth = if copies_in_background(device) { 5 } else { 1 };
         depth * (2 * self.tile_bytes + self.size * RECORD) + self.tile_bytes
     }
 }

@@ -38,25 +38,6 @@ pub fn float_tokens(inputs: &Inputs, scratch: &mut dyn Scratch) -> Result<Tensor
     Ok(scratch.tensor("float32 tokens", DType::F32, &shape)?.narrow(3, 0..headdim))
 }
 
-/// The way out for a result that launches make in `passes`, before their flags are set.
-pub fn emit(
-    inputs: &Inputs,
-    out: Tensor,
-    passes: usize,
-    scratch: &mut dyn Scratch,
-) -> Result<SsdEmit> {
-    Ok(SsdEmit {
-        out: out.into(),
-        carry: (passes > 1).then(|| float_tokens(inputs, scratch)).transpose()?.into(),
-        d: inputs.d.map(|d| d.unsqueeze(0).unsqueeze(0)).into(),
-        z: None.into(),
-        dout: None.into(),
-        dungated: None.into(),
-        is_first: true,
-        is_last: true,
-    })
-}
-
 /// The parameters of a walk for the states alone, with no outputs yet.
 pub fn states(
     inputs: &Inputs,
@@ -163,10 +144,14 @@ pub fn walks(
         layout,
         tokens: Array(tokens.map(View::from)),
         emit: SsdEmit {
+            out: (*out).into(),
+            carry: (passes > 1).then(|| float_tokens(inputs, scratch)).transpose()?.into(),
+            d: inputs.d.map(|d| d.unsqueeze(0).unsqueeze(0)).into(),
             z: inputs.z.into(),
             dout: gate.map(|[dout, _]| dout).into(),
             dungated: gate.map(|[_, dungated]| dungated).into(),
-            ..emit(inputs, *out, passes, scratch)?
+            is_first: true,
+            is_last: true,
         },
         given: inputs.given_states().into(),
         resumed: resumed.into(),

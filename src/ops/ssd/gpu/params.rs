@@ -101,7 +101,11 @@ kernel_params! {
         layout: SsdLayout,
         /// `x`, the output's gradient, `B` and `C`.
         tokens: Array<View<4>, 4>,
-        emit: SsdEmit,
+        dx: View<4>,
+        /// (batch, nheads, seqlen, headdim): the sum of `dx` over the launches so far.
+        carry: View<4>,
+        /// The same axes, of which two repeat.
+        d: View<4>,
         kept: SsdKept,
         /// (feature tiles, batch, nheads, a `Findings` for each token).
         findings: View<4>,
@@ -119,7 +123,11 @@ kernel_params! {
         first_head: i32,
         slice_heads: i32,
         first_n_tile: i32,
-        teams: i32,
+        n_tiles: i32,
         stages: i32,
+        is_first: bool,
+        is_last: bool,
+        /// Whether `dx` is aligned in whole runs.
+        is_plain: bool,
     }
 }

@@ -67,6 +67,7 @@ kernel_params! {
     struct SsdPrepareParams {
         steps: SsdSteps,
         fills: Array<SsdFill, 2>,
+        fine: bool,
     }
 }
 
@@ -198,7 +199,7 @@ impl Steps {
                 only_empty: fill.only_empty,
             }
         }));
-        let prepare = SsdPrepareParams { steps: params, fills };
+        let prepare = SsdPrepareParams { steps: params, fills, fine: engine.is_fine() };
         launches.push(Launch::new(&UNIT, &PREPARE, all_blocks, THREADS, 0, &prepare)?);
         Ok(Self { layout, turns, params, blocks })
     }
