@@ -88,8 +88,10 @@ impl Shape {
         let collected = THREADS / 2 * inputs.parts;
         let per_state = coefficient_floats(steps, inputs.parts) + collected;
         let wanted = (device.shared_per_unit / kernel.min_blocks as usize).saturating_sub(1024);
-        let fitting = (wanted.min(device.shared_per_block) / 4).saturating_sub(states + collected) / per_state;
-        let state_block = 1 << fitting.min(inputs.dstate.next_power_of_two()).clamp(least, MOST_STATES).ilog2();
+        let fitting = (wanted.min(device.shared_per_block) / 4).saturating_sub(states + collected)
+            / per_state;
+        let state_block =
+            1 << fitting.min(inputs.dstate.next_power_of_two()).clamp(least, MOST_STATES).ilog2();
         let tiling = inputs.tiling(None, &[problem.out, problem.ungated], channels, steps);
         let room_floats = (state_block * per_state + collected).max(2 * tiling.buffer_bytes / 4);
         let shared = 4 * (room_floats + states);

@@ -100,7 +100,13 @@ impl Inputs {
         let all = || tokens.iter().chain(outputs).flatten();
         let size = all().map(|tensor| tensor.dtype().size()).max().unwrap_or(0);
         let all_aligned = all().all(|tensor| tensor.is_aligned_along(2, 16));
-        Tiling { tokens, channels, buffer_bytes: channels * (steps * size + 16), all_aligned, plain: are_plain(all(), 2) }
+        Tiling {
+            tokens,
+            channels,
+            buffer_bytes: channels * (steps * size + 16),
+            all_aligned,
+            plain: are_plain(all(), 2),
+        }
     }
 
     fn for_kernel(&self, tiling: &Tiling, state_block: usize) -> Result<ScanInputs> {
@@ -131,7 +137,8 @@ impl Inputs {
             buffer_bytes: tiling.buffer_bytes as i32,
             all_aligned: tiling.all_aligned,
             plain: tiling.plain,
-            plain_coefficients: self.is_usual() && are_plain([self.b.tensor(), self.c.tensor()].into_iter(), 3),
+            plain_coefficients: self.is_usual()
+                && are_plain([self.b.tensor(), self.c.tensor()].into_iter(), 3),
             softplus: self.delta_softplus,
         })
     }

@@ -1,6 +1,8 @@
 //! The backward plan: for a slab of heads at a time, the states beside each chunk, then the chunks.
 
-use super::engine::{BACKWARD_UNIT, Engine, FORWARD_UNIT, RECORD, copies_in_background, is_in_runs};
+use super::engine::{
+    BACKWARD_UNIT, Engine, FORWARD_UNIT, RECORD, copies_in_background, is_in_runs,
+};
 use super::forward::{float_tokens, states, walks};
 use super::params::{SsdBackwardParams, SsdKept, SsdStatesParams};
 use super::steps::{Fill, Steps};
@@ -116,14 +118,22 @@ pub fn backward(
                 &walk,
             )?);
         }
-        (params.first_head, params.slices) = (first as i32, Divisor::new("nheads", heads / slice_heads)?);
+        (params.first_head, params.slices) =
+            (first as i32, Divisor::new("nheads", heads / slice_heads)?);
         for first_tile in (0..n_tiles).step_by(block.n_tiles) {
             let taken = block.n_tiles.min(n_tiles - first_tile);
             (params.first_n_tile, params.n_tiles) = (first_tile as i32, taken as i32);
             (params.is_first, params.is_last) = (first_tile == 0, first_tile + taken == n_tiles);
             let blocks = by_turn[0] * (heads / slice_heads);
             let kernel = engine.backward_for(device);
-            launches.push(Launch::new(&BACKWARD_UNIT, kernel, blocks, 2 * threads, block.shared, &params)?);
+            launches.push(Launch::new(
+                &BACKWARD_UNIT,
+                kernel,
+                blocks,
+                2 * threads,
+                block.shared,
+                &params,
+            )?);
         }
     }
     launches.push(steps.finish(findings, problem.ddt, sums)?);
@@ -149,7 +159,10 @@ impl Block {
         let most = if copies_in_background(device) || engine.is_fine() { 2 } else { 1 };
         let stages = if copies_in_background(device) && !engine.is_fine() { 2 } else { 1 };
         let choices = [with(n_tiles.min(most), stages), with(n_tiles.min(most), 1)];
-        choices.into_iter().find(|block| block.shared <= device.shared_per_block).unwrap_or(with(1, 1))
+        choices
+            .into_iter()
+            .find(|block| block.shared <= device.shared_per_block)
+            .unwrap_or(with(1, 1))
     }
 }
 

@@ -107,7 +107,13 @@ pub static FORWARD_UNIT: Unit = Unit {
 pub static BACKWARD_UNIT: Unit = Unit {
     name: "ssd_backward",
     header: "ssd/backward.h",
-    kernels: &[&BF16.backward, BF16.wave64_backward.as_ref().unwrap(), &F16.backward, F16.wave64_backward.as_ref().unwrap(), &FMA.backward],
+    kernels: &[
+        &BF16.backward,
+        BF16.wave64_backward.as_ref().unwrap(),
+        &F16.backward,
+        F16.wave64_backward.as_ref().unwrap(),
+        &FMA.backward,
+    ],
 };
 
 impl Engine {
