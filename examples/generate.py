@@ -3,7 +3,7 @@
     python examples/generate.py my-model --prompt "Once upon"
     python examples/generate.py state-spaces/mamba2-130m --prompt "Once upon"
 
-The hub and tokenizers need: pip install "anymamba[examples]".
+A hub id or a tokenizer needs: pip install transformers.
 """
 
 import argparse

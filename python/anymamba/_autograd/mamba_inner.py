@@ -85,8 +85,8 @@ class _Inner(Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Any, ...]:
-        features, checkpoints, *values = (*ctx.saved_tensors, ctx.delta_softplus)
-        arguments = InnerArguments(*values)
+        features, checkpoints, *values = ctx.saved_tensors
+        arguments = InnerArguments(*[*values, ctx.delta_softplus])
         inputs, _ = _scan_inputs(ctx.caller, arguments, ctx.channel_last, features)
         xz, u = arguments.xz, inputs.u
         dim, rank, dstate = u.shape[1], arguments.delta_proj_weight.shape[1], inputs.A.shape[1]

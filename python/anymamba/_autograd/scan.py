@@ -31,9 +31,9 @@ class Scan(Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, dout: Tensor, dlast_state: Tensor | None = None) -> tuple[Any, ...]:
-        checkpoints, *arguments = (*ctx.saved_tensors, ctx.delta_softplus)
+        checkpoints, *arguments = ctx.saved_tensors
         if dlast_state is not None:
             dlast_state = dlast_state.resolve_conj()
-        inputs = ScanInputs(*arguments)
+        inputs = ScanInputs(*[*arguments, ctx.delta_softplus])
         gradients = scan_backward(ctx.caller, inputs, checkpoints, dout, dlast_state)
         return None, None, *gradients, None, None, None

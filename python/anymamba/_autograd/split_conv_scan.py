@@ -76,7 +76,8 @@ class SplitConvScan(Function):
     ) -> tuple[Tensor | None, ...]:
         *inputs, norm_weight, out_weight, kept = ctx.saved_tensors
         zxbcdt, conv_weight, conv_bias, dt_bias, A, D, initial_states, seq_idx = inputs
-        mixer, needed = ctx.mixer, ctx.needs_input_grad
+        mixer: Mixer = ctx.mixer
+        needed = ctx.needs_input_grad
         shape = (*zxbcdt.shape[:2], mixer.mlp_dim + mixer.nheads * mixer.headdim)
         dzxbcdt = zxbcdt.new_empty(zxbcdt.shape)
         z, xBC, dt = mixer.split_input(zxbcdt)

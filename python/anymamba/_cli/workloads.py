@@ -133,6 +133,9 @@ def selective_state_update(
 ) -> Call:
     """Mamba-1's step, or with ``nheads`` Mamba-2's, whose ``dim`` is the size of a head."""
     draw = draw.without_gradients()
+    rows: tuple[int, ...]
+    groups: tuple[int, ...]
+    own: tuple[int, ...]
     if nheads is None:
         rows, groups, own = (dim,), (), (dim,)
         rates = draw.rates(dim, dstate)

@@ -1,6 +1,6 @@
 """Mamba-1's inner block: the convolution, the projections and the scan."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anymamba._arrays import expect_beside, expect_shape, product_dtype, shape_of
 from anymamba._native import renaming
@@ -112,7 +112,8 @@ def mamba_inner_fn(
     _check(arguments, projected=(B is None) + (C is None))
     dtype = product_dtype(xz, xz.dtype)
     projections = [None if value is None else value.to(dtype) for value in arguments[3:7]]
-    arguments = steps.InnerArguments(*arguments[:3], *projections, *arguments[7:])  # type: ignore[call-arg]
+    values: tuple[Any, ...] = (*arguments[:3], *projections, *arguments[7:])
+    arguments = steps.InnerArguments(*values)
     given, biases = (B, C), (B_proj_bias, C_proj_bias)
     norms = steps.Norms(b_rms_weight, c_rms_weight, dt_rms_weight, b_c_dt_rms_eps)
     is_plain = all(option is None for option in (*given, *biases, *norms[:3]))

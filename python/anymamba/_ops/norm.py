@@ -74,7 +74,7 @@ def _dropped(term: Array, dropout_p: float) -> tuple[Array, Array | None]:
     if dropout_p == 0.0:
         return term, None
     if isinstance(term, np.ndarray):
-        keep = np.random.random(term.shape) >= dropout_p
+        keep: Any = np.random.random(term.shape) >= dropout_p
         return np.where(keep, term / np.float32(1 - dropout_p), np.float32(0)), keep
     import torch
 

@@ -1,6 +1,6 @@
 """Mamba-1's selective scan."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numpy import ndarray
 
@@ -99,7 +99,7 @@ def scan_backward(
     dC: Array | None = None,
     dz: Array | None = None,
     out: Array | None = None,
-) -> list[Array | None]:
+) -> list[Any]:
     """The gradients of the first nine ``inputs``, with None for an absent one.
 
     A given ``dB``, ``dC`` or ``dz`` is filled in place, and ``out`` gets the forward result again.

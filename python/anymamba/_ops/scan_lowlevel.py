@@ -55,11 +55,9 @@ def fwd(
 
     for chunk in range(chunks):
         start = chunk * _CHUNK
-        inputs = ScanInputs(
-            *(_steps(tensor, start, seqlen) for tensor in whole[:8]),
-            x[:, :, chunk - 1, 1::2].clone() if chunk else None,
-            delta_softplus=whole.delta_softplus,
-        )
+        state = x[:, :, chunk - 1, 1::2].clone() if chunk else None
+        tensors = (_steps(tensor, start, seqlen) for tensor in whole[:8])
+        inputs = ScanInputs._make((*tensors, state, *whole[9:]))
         scan_forward(
             caller,
             inputs,

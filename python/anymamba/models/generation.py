@@ -129,7 +129,7 @@ class GenerationMixin:
         return_dict_in_generate: bool = False,
         output_scores: bool = False,
         **kwargs: Any,
-    ) -> Tensor | GenerationOutput:
+    ) -> Any:
         """Extend ``input_ids`` ``(batch, seqlen)`` to ``max_length`` tokens, greedily by default.
 
         Returns the sequences, or with ``return_dict_in_generate`` an object that has them and

@@ -1,5 +1,7 @@
 """The mixers' depthwise causal convolution, with and without a cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.types import Device
@@ -43,7 +45,7 @@ def convolve(
     """
     weight = taps(conv)
     if state is None:
-        out = causal_conv1d_fn(x.mT, weight, conv.bias, seq_idx=seq_idx, activation=activation)
+        out: Any = causal_conv1d_fn(x.mT, weight, conv.bias, seq_idx, activation=activation)
         return out.mT
     if resume and x.shape[1] == 1 and seq_idx is None:
         return causal_conv1d_update(x.mT, state, weight, conv.bias, activation).mT
