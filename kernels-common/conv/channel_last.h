@@ -33,6 +33,8 @@ struct Segment {
 
 namespace channel_last {
 
+constexpr i32 kThreads = 128;
+
 // A lane's way along the tokens of one tensor. All those of a pass have the dtype of x.
 template <int CHANNELS, Bits BITS>
 class Walk {
@@ -73,7 +75,8 @@ class Walk {
   u8* address;
 };
 
-// The tokens that are on their way to the L2 cache beyond those being loaded.
+// The tokens that are on their way to the L2 cache beyond those that a backward pass is loading.
+// On an H100, 16 are slower than none.
 constexpr int kAhead = 8;
 
 // Values of the latest tokens, by age.
@@ -111,9 +114,6 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   Walk<CHANNELS, BITS> inputs(p.x, p.x.dtype, segment, segment.start - (WIDTH - 1));
   inputs.fetch(before, WIDTH - 1 - segment.start, WIDTH);
   inputs.fetch(x, 0, segment.end - segment.start);
-  inputs.template look_ahead<kAhead>(0, segment.end - segment.start - TOKENS);
-  prefetch_index(p.offsets.values, 0);
-  prefetch_index(p.offsets.values, p.offsets.sequences);
   const Taps<CHANNELS, WIDTH> taps(p.filter, segment.channel);
   const RowMarks row_marks = RowMarks::forward(p, segment.row);
   Window<CHANNELS, WIDTH> window;
@@ -135,7 +135,6 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
     const i32 left = segment.end - t - TOKENS;
     if (left <= 0) break;
     inputs.fetch(x, 0, left);
-    inputs.template look_ahead<TOKENS>(kAhead - TOKENS, left - TOKENS);
   }
 }
 
@@ -197,26 +196,25 @@ AM_DEVICE void backward(const ConvBulkParams& p, u32 block) {
   float sums[WIDTH + 1][CHANNELS] = {};
   if (segment.exists) differentiate<CHANNELS, BITS, WIDTH, TOKENS>(p, segment, sums);
 
-  // Shared memory holds (waves, channels, WIDTH + 1).
+  // Shared memory holds (waves, WIDTH + 1, channels). A thread then adds up one channel.
   constexpr i32 kChannels = kWave * CHANNELS;
+  const i32 lane = thread_index() % kWave;
   float* of_waves = shared_memory<float>();
-  AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
-    AM_UNROLL for (int i = 0; i <= WIDTH; ++i) {
-      of_waves[(thread_index() * CHANNELS + c) * (WIDTH + 1) + i] = sums[i][c];
-    }
+  AM_UNROLL for (int i = 0; i <= WIDTH; ++i) {
+    Packed<float, CHANNELS> own;
+    AM_UNROLL for (int c = 0; c < CHANNELS; ++c) own[c] = sums[i][c];
+    store_packed(of_waves + (thread_index() / kWave * (WIDTH + 1) + i) * kChannels + lane * CHANNELS, own);
   }
   barrier();
-  const i32 first_channel = segment.channel - thread_index() % kWave * CHANNELS;
-  const i32 count = min(kChannels, p.dim - first_channel) * (WIDTH + 1);
-  AM_NO_UNROLL for (i32 i = thread_index(); i < count; i += p.threads) {
-    const i32 channel = first_channel + i / (WIDTH + 1), age = i % (WIDTH + 1);
-    float total = 0.0f;
-    for (u32 wave = 0; wave < p.threads / kWave; ++wave) total += of_waves[wave * kChannels * (WIDTH + 1) + i];
-    if (age < p.filter.width) {
-      store(p.dweight, p.dweight.offset(segment.part, channel, p.filter.width - 1 - age), total);
-    } else if (age == WIDTH && p.dbias.present()) {
-      store(p.dbias, p.dbias.offset(segment.part, channel), total);
+  const i32 first_channel = segment.channel - lane * CHANNELS;
+  AM_NO_UNROLL for (i32 c = thread_index(); c < min(kChannels, p.dim - first_channel); c += kThreads) {
+    float totals[WIDTH + 1] = {};
+    AM_UNROLL for (int i = 0; i < kThreads / kWave * (WIDTH + 1); ++i) totals[i % (WIDTH + 1)] += of_waves[i * kChannels + c];
+    const i64 newest = p.dweight.offset(segment.part, first_channel + c, p.filter.width - 1);
+    AM_UNROLL for (int age = 0; age < WIDTH; ++age) {
+      if (age < p.filter.width) store(p.dweight, newest - age * p.dweight.stride[2], totals[age]);
     }
+    if (p.dbias.present()) store(p.dbias, p.dbias.offset(segment.part, first_channel + c), totals[WIDTH]);
   }
 }
 

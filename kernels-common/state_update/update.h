@@ -202,6 +202,7 @@ struct Lane {
       }
     }
     const float sum = sum_rows<ROWS>(sums, lane, lanes());
+    wave_barrier();  // Lanes past an edge have read what others now overwrite.
     if (step.destination != Sequence::kNoSlot) {
       if (STATE != Bits::k32 && p.seed.present()) {
         write_state<true>(step.destination, token, state);

@@ -32,6 +32,7 @@ def check(arguments):
         (128, F32, True),
         (256, F32, True),
         (16, F32, False),
+        (16, BF16, False),
         (4, F16, False),
         (512, BF16, False),
         (1, F32, False),

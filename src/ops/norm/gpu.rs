@@ -163,7 +163,14 @@ fn choose(
             && (piece == 1 || activations().chain(weights.iter().flatten()).all(whole_pieces));
         fits.then_some(Choice { instance, team, threads, shared })
     };
-    instances.iter().find_map(fit).expect("the last instance takes any problem")
+    // The first instance spreads a row over the most threads, which suits only a few rows. With
+    // many, it is an eighth slower than the second on an H100.
+    let is_crowded = p.rows * p.groups > 2 * device.compute_units as usize;
+    instances
+        .iter()
+        .skip(is_crowded.into())
+        .find_map(fit)
+        .expect("the last instance takes any problem")
 }
 
 impl Choice {

@@ -92,7 +92,8 @@ macro_rules! instances {
 instances! {
     TIED_HALF: 8, 1, 4, k16, true, 5;
     TIED_FLOAT: 4, 1, 4, k32, true, 8;
-    TIED_LONG: 4, 2, 2, k32, true, 8;
+    TIED_LONG: 4, 2, 2, k32, true, 7;
+    TALL_FLOAT: 4, 1, 4, k32, false, 5;
     TALL: 4, 1, 2, kAny, false, 8;
     SHORT: 4, 1, 1, kAny, false, 8;
     LONG: 4, 4, 1, kAny, false, 4;

@@ -9,6 +9,7 @@ use crate::ops::conv::Backward;
 use crate::ops::conv::inputs::{Filter, MAX_WIDTH, Tokens};
 use crate::tensor::{DType, Tensor};
 
+/// `kThreads` in `channel_last.h`.
 const THREADS: usize = 128;
 /// `kPieces` and `kGroup` in `time_last.h`.
 const PIECES: usize = 2;
@@ -215,15 +216,17 @@ impl<'a> Bulk<'a> {
         let (channels, span, threads) = match instance.shape {
             Shape::TimeLast { tokens, .. } => return self.grid_of_pieces(tokens, instance.width),
             Shape::ChannelLast { channels, tokens } => {
-                // Long segments spread the cost of filters and halos; short ones fill the device.
-                let (step, lag, kernel, longest) = if is_backward {
-                    (tokens[1], instance.width - 1, &instance.backward, 64)
+                // Short segments keep the accesses of the moment close together in memory, which an
+                // H100 rewards. Backward, longer ones spread the cost of halos and partial sums.
+                let (step, lag, longest) = if is_backward {
+                    (tokens[1], instance.width - 1, 64)
                 } else {
-                    (tokens[0], 0, &instance.forward, 32)
+                    (tokens[0], 0, 0)
                 };
-                let resident = units * kernel.min_blocks as usize * THREADS;
+                let resident = units * instance.backward.min_blocks as usize * THREADS;
                 let share = (batch * seqlen * dim / channels).div_ceil(resident);
-                let walk = (share + lag).clamp(instance.width * 2, longest).next_multiple_of(step);
+                let walk =
+                    (share + lag).min(longest).max(instance.width * 2).next_multiple_of(step);
                 (channels, walk - lag, THREADS)
             }
             Shape::Wide => (1, if is_backward { 128 } else { 16 }, wave),
@@ -242,7 +245,9 @@ impl<'a> Bulk<'a> {
         let phase_mask = if is_shifted { 16 / self.out.dtype().size() - 1 } else { 0 };
         let per_row = (seqlen + phase_mask).div_ceil(tokens * PIECES).next_multiple_of(GROUP);
         let items = batch * per_row;
-        let threads = items.next_multiple_of(wave).min(THREADS);
+        // A backward pass spreads the cost of its sums over at least two items.
+        let least = if self.dout.is_some() { 2 } else { 1 };
+        let threads = items.div_ceil(least).next_multiple_of(wave).min(THREADS);
         let mut span = threads;
         if self.dout.is_some() {
             // Few parts make few partial sums, and a single one needs no second launch.
