@@ -12,7 +12,7 @@ ROWS = [(1, 1536, 2048), (8, 5120, 2048)]
 WIDTH = 4
 
 
-def filters(dim: int, device: str = "cuda") -> dict[str, torch.Tensor]:
+def filters(dim: int, device: str = "cuda") -> dict[str, Any]:
     weight = torch.randn(dim, WIDTH, device=device)
     return {"weight": weight, "bias": torch.randn(dim, device=device)}
 
