@@ -14,7 +14,7 @@ pytest_plugins = ["tests.simulator.plugin"]
 def pytest_addoption(parser):
     best = "cuda" if torch.cuda.is_available() else "cpu"
     parser.addoption("--device", default=best, help="the torch device of the operator cases")
-    parser.addoption("--thorough", action="store_true", help="add slow cases; always use Inductor")
+    parser.addoption("--thorough", action="store_true", help="slow cases, Inductor, every card")
 
 
 def _backend(config):

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import zlib
 
 import pytest
 
@@ -49,9 +50,19 @@ class Simulation:
             return _card_of(item) in (None, CPU) or not needs_hardware
 
         items[:] = filter(fits, items)
+        if self.is_suite and not self.config.getoption("thorough"):
+            items[:] = filter(self._has_its_turn, items)
         if count := self.config.getoption("sample"):
             files = (list(cases) for _, cases in itertools.groupby(items, lambda item: item.path))
             items[:] = [case for cases in files for case in _sample(cases, count)]
+
+    def _has_its_turn(self, item):
+        """The tiny cases run on every card. Each of the others has one card of its own."""
+        card, cards = _card_of(item), [card for card in self.cards if card != CPU]
+        if card in (None, CPU) or item.get_closest_marker("tiny"):
+            return True
+        case = item.nodeid.replace(card, "")
+        return cards[zlib.crc32(case.encode()) % len(cards)] == card
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node):
