@@ -224,11 +224,6 @@ impl Driver for Cuda {
         unsafe { call!(cuMemFree_v2(address as u64)) }
     }
 
-    unsafe fn fill(&self, address: usize, byte: u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { call!(cuMemsetD8_v2(address as u64, byte, bytes)) }
-    }
-
     unsafe fn upload(&self, device: usize, host: *const u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { call!(cuMemcpyHtoD_v2(device as u64, host.cast(), bytes)) }

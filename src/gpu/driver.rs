@@ -72,9 +72,6 @@ pub(super) trait Driver: Send + Sync {
     /// `address` must come from `allocate`, and must not be used again.
     unsafe fn free(&self, address: usize) -> Result<()>;
     /// # Safety
-    /// The range must lie in memory from `allocate`.
-    unsafe fn fill(&self, address: usize, byte: u8, bytes: usize) -> Result<()>;
-    /// # Safety
     /// `host` must be readable, and `device` from `allocate`, for `bytes` bytes.
     unsafe fn upload(&self, device: usize, host: *const u8, bytes: usize) -> Result<()>;
     /// # Safety

@@ -46,7 +46,6 @@ macro_rules! hip_functions {
             ) -> u32;
             hipMalloc(*mut *mut c_void, usize) -> u32;
             hipFree(*mut c_void) -> u32;
-            hipMemset(*mut c_void, c_int, usize) -> u32;
             hipMemcpy(*mut c_void, *const c_void, usize, u32) -> u32;
             hipStreamSynchronize(*mut c_void) -> u32;
         }

@@ -204,11 +204,6 @@ impl Driver for Hip {
         unsafe { call!(self.hipFree(address as _)) }
     }
 
-    unsafe fn fill(&self, address: usize, byte: u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { call!(self.hipMemset(address as _, byte.into(), bytes)) }
-    }
-
     unsafe fn upload(&self, device: usize, host: *const u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {

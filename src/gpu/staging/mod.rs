@@ -132,8 +132,13 @@ impl Scratch for Stage {
     /// Poisoned, so that a kernel which reads what nothing wrote shows it on every run.
     fn allocate(&mut self, bytes: usize) -> Result<(usize, Location)> {
         let address = self.reserve(bytes)?;
-        // SAFETY: the range was just allocated.
-        unsafe { self.gpu.driver.fill(address, POISON, bytes) }?;
+        // By copies, since a memset would run one of the runtime's own kernels.
+        let poison = vec![POISON; bytes.min(1 << 24)];
+        for start in (0..bytes).step_by(poison.len().max(1)) {
+            let length = poison.len().min(bytes - start);
+            // SAFETY: the range was just allocated, and `poison` is at least as long.
+            unsafe { self.gpu.driver.upload(address + start, poison.as_ptr(), length) }?;
+        }
         Ok((address, self.gpu.location))
     }
 }

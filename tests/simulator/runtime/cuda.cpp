@@ -101,10 +101,6 @@ Status cuMemAlloc_v2(void** address, size_t bytes) {
 
 Status cuMemFree_v2(void* address) { return release(address); }
 
-Status cuMemsetD8_v2(void* address, unsigned char byte, size_t bytes) {
-  return current ? fill(address, byte, bytes) : no_context();
-}
-
 Status cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) {
   return current ? copy(to, from, bytes, true) : no_context();
 }

@@ -135,13 +135,6 @@ Status copy(void* to, const void* from, size_t bytes, bool to_device) {
   return kSuccess;
 }
 
-Status fill(void* address, int byte, size_t bytes) {
-  const Lock lock(mutex);
-  if (const Status status = prepare_transfer(address, bytes)) return status;
-  std::memset(address, byte, bytes);
-  return kSuccess;
-}
-
 Status create_stream(Stream** stream, bool blocking) {
   const Lock lock(mutex);
   streams.insert(*stream = new Stream{blocking, {}});

@@ -45,7 +45,6 @@ Status allocate(void** address, size_t bytes);
 Status release(void* address);
 // Both wait for the blocking streams first, as work on the null stream does.
 Status copy(void* to, const void* from, size_t bytes, bool to_device);
-Status fill(void* address, int byte, size_t bytes);
 
 using Graph = std::vector<std::function<Status()>>;
 

@@ -86,7 +86,6 @@ Status hipGetDeviceProperties(char* properties, int ordinal) {
 
 Status hipMalloc(void** address, size_t bytes) { return kept(allocate(address, bytes)); }
 Status hipFree(void* address) { return kept(release(address)); }
-Status hipMemset(void* address, int byte, size_t bytes) { return kept(fill(address, byte, bytes)); }
 
 Status hipMemcpy(void* to, const void* from, size_t bytes, int kind) {
   if (kind != kHostToDevice && kind != kDeviceToHost) {
