@@ -1,7 +1,8 @@
 """The Rust operators as torch operators, for compilation, tracing and tensor subclasses.
 
 Each is registered as ``anymamba::<name>``, from the parameter list that Rust declares. It returns
-nothing and mutates its outputs, so its fake version only compares devices.
+nothing and mutates its outputs, so its fake version only compares devices. Bit ``i`` of its
+``paired`` says that argument ``i`` is complex, and comes as pairs of floats.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ _LIBRARY = torch.library.Library("anymamba", "DEF")
 
 
 def _schema(name: str, parameters: list[tuple[str, str, bool]]) -> str:
-    fields = ["str caller"]
+    fields = ["str caller", "int paired"]
     for position, (parameter, kind, optional) in enumerate(parameters):
         types = {"in": "Tensor", "out": f"Tensor(a{position}!)", "int": "SymInt"}
         fields.append(f"{types.get(kind, kind)}{'?' if optional else ''} {parameter}")
@@ -37,7 +38,12 @@ class _Untrainable(torch.autograd.Function):
 
 
 def _register(name: str, parameters: list[tuple[str, str, bool]]) -> Callable[..., None]:
-    def run(caller: str, *arguments: Any) -> None:
+    def run(caller: str, paired: int, *arguments: Any) -> None:
+        if paired:
+            numbered = enumerate(arguments)
+            arguments = tuple(
+                torch.view_as_complex(v) if paired >> i & 1 else v for i, v in numbered
+            )
         _core.run(name, caller, arguments, True)
         # Our autograd functions call with recording off. An exported program has lost them.
         if torch.is_grad_enabled() and name.endswith("_forward"):
@@ -45,7 +51,7 @@ def _register(name: str, parameters: list[tuple[str, str, bool]]) -> Callable[..
             for _, tensor in _written(name, arguments) if trained else ():
                 _Untrainable.apply(tensor, *trained)
 
-    def fake(caller: str, *arguments: Any) -> None:
+    def fake(caller: str, paired: int, *arguments: Any) -> None:
         # One meta tensor among real ones leads here too, and nothing would be computed.
         device = arguments[0].device
         for (parameter, _, _), value in zip(parameters, arguments, strict=False):
@@ -92,6 +98,24 @@ def _launch_for_each(operator: str, caller: str, arguments: tuple[Any, ...]) -> 
     call_for_each(lambda *values: launch(operator, caller, values), arguments)
 
 
+def _launch_compiled(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
+    """Inductor cannot lower a mutating operator that has a complex argument, so it sees none."""
+    values, paired, written = list(arguments), 0, []
+    for i, value in enumerate(arguments):
+        if isinstance(value, torch.Tensor) and value.dtype == torch.complex64:
+            paired |= 1 << i
+            if _PARAMETERS[operator][i][1] == "out":
+                values[i] = torch.view_as_real(value).clone()
+                written.append(i)
+            else:
+                values[i] = torch.view_as_real(value.resolve_conj())
+    _OPERATORS[operator](caller, paired, *values)
+    for i in written:
+        # No call here or above may return the output itself, as `copy_` and `resolve_conj` do:
+        # Dynamo would take that for a second result, and lose the first one's gradient.
+        arguments[i][...] = torch.view_as_complex(values[i])
+
+
 def launch(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
     """Call Rust directly when nothing needs the dispatcher, which costs several microseconds."""
     if not _is_observed():
@@ -102,6 +126,8 @@ def launch(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
             if tensor.is_neg() or tensor.is_conj():
                 got = "a lazily negated or conjugated view"
                 raise ValueError(f"{caller}: {name} must hold its own values, got {got}")
-    elif not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    elif torch.compiler.is_compiling():
+        return _launch_compiled(operator, caller, arguments)
+    elif torch._C._are_functorch_transforms_active():
         return _launch_for_each(operator, caller, arguments)
-    _OPERATORS[operator](caller, *arguments)
+    _OPERATORS[operator](caller, 0, *arguments)

@@ -17,7 +17,7 @@ from tests.support.layers import feed_in_pieces
 from tests.support.tensors import poison_new_tensors, with_gradients
 
 pytestmark = pytest.mark.large
-SLOW_TO_TRACE = ("mamba-inner", "split-conv-scan", "scan-complex", "scan-packed", "ssd-packed")
+SLOW_TO_TRACE = ("mamba-inner", "split-conv-scan", "scan-packed", "ssd-packed")
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
@@ -146,7 +146,7 @@ def test_backward_through_an_exported_program_raises(device):
 @pytest.mark.parametrize("name", ["mamba", "mamba2", "attention"])
 def test_layers_export_with_any_batch_and_length(device, name):
     if name == "mamba" and not hasattr(torch.compiler, "is_exporting"):
-        pytest.skip("before torch 2.7, the scan cannot tell an export from training")
+        pytest.skip("with this torch, the scan cannot tell an export from training")
     layer, x = build(name, device), torch.randn(5, 70, DIM, device=device)
     sizes = {0: torch.export.Dim("batch", max=999), 1: torch.export.Dim("seqlen", max=999)}
     program = torch.export.export(layer, (x[:2, :9].clone(),), dynamic_shapes=(sizes,))

@@ -56,7 +56,7 @@ def test_a_negated_view_cannot_be_updated(device, call):
 def test_expanded_views(device, call):
     arguments = call.arguments(device)
     for name in set(floats_in(arguments)) - set(call.updated):
-        expanded = arguments[name].detach()[..., :1].expand_as(arguments[name])
+        expanded = arguments[name].detach()[:1].expand_as(arguments[name])
         views, copies = (
             with_gradients(arguments | {name: value}, call.trains)
             for value in (expanded, expanded.clone())
