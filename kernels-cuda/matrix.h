@@ -61,7 +61,7 @@ AM_DEVICE void store_matrices(u16* row, const u32* words) {
 }
 #undef AM_STMATRIX
 
-AM_DEVICE void end_step() {}
+AM_DEVICE void end_block(float*) {}
 
 }  // namespace am::matrix::instruction
 

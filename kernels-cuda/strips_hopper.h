@@ -19,6 +19,12 @@ AM_DEVICE void receive(float* sums) {
   AM_UNROLL for (int i = 0; i < kBlocks * kBlockValues; ++i) asm volatile("" : "+f"(sums[i]));
 }
 
+// Keeps the compiler from putting off a factor's last instructions until its product has begun.
+template <int COUNT>
+AM_DEVICE void settle(u32* words) {
+  AM_UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(words[i]));
+}
+
 AM_DEVICE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 
 // Describes 16 columns of a tile, or 16 rows, from block `inner`. Lengths are in 16-byte units.

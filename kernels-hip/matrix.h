@@ -66,8 +66,12 @@ AM_DEVICE void multiply(float* sums, const u32* a, const u32* b) {
   AM_UNROLL for (int i = 0; i < 16 * 16 / kWave; ++i) sums[i] = d[i];
 }
 
-// Keeps the scheduler from loading all of a product's blocks before the first use, which spills.
-AM_DEVICE void end_step() { __builtin_amdgcn_sched_barrier(0); }
+// Pins a block's product here. Otherwise every block of a product is loaded before the first is
+// multiplied, which spills.
+AM_DEVICE void end_block(float* sums) {
+  if constexpr (kWave == 32) asm volatile("" : "+v"(sums[0]));
+  __builtin_amdgcn_sched_barrier(0);
+}
 
 }  // namespace am::matrix::instruction
 

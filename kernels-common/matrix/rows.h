@@ -37,7 +37,8 @@ AM_DEVICE void read_run(u32* words, const Tile& tile, int row, int column, int o
 // The block whose first element is at (row, column) of the tile, two values to a word.
 template <bool TRANSPOSED>
 AM_DEVICE void read_block(u32* words, const Tile& tile, int row, int column) {
-  read_run<TRANSPOSED>(words, tile, row, column, lane_row(0), lane_column());
+  const u32 own = afresh(lane());
+  read_run<TRANSPOSED>(words, tile, row, column, own % kBlockSize, own / kBlockSize * kBlockValues);
 }
 
 template <bool TRANSPOSED>
@@ -77,7 +78,7 @@ AM_DEVICE Factor right_factor(const Tile& tile, int row, int column) {
   Factor factor;
   if constexpr (instruction::kWholeRows) {
     // gfx11 deals results to the two halves in turn. Shuffling the rows alike leaves each a run.
-    const int own = lane() % 2 * kBlockValues + lane() % kBlockSize / 2;
+    const u32 at = afresh(lane()), own = at % 2 * kBlockValues + at % kBlockSize / 2;
     read_run<TRANSPOSED>(factor.words, tile, row, column, own, 0);
     read_run<TRANSPOSED>(factor.words + kBlockWords, tile, row, column, own, kBlockValues);
   } else {

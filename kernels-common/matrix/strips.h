@@ -2,7 +2,7 @@
 //
 // Four neighbouring waves make each call together, one for each strip of the left factor, between
 // `begin_products` and `end_products`. The sums are valid after `await_products` and `receive`.
-// Those four do nothing here: they are for hardware that multiplies in the background.
+// Those do nothing here: they are for hardware that multiplies in the background.
 #pragma once
 
 namespace am::matrix {
@@ -15,6 +15,9 @@ template <int PENDING>
 AM_DEVICE void await_products() {}
 
 AM_DEVICE void receive(float*) {}
+
+template <int COUNT>
+AM_DEVICE void settle(u32*) {}
 
 // Follows a thread's writes to tiles, before the barrier that lets products read them.
 AM_DEVICE void publish_tiles() {}
@@ -29,8 +32,8 @@ AM_DEVICE void multiply_step(
     AM_UNROLL for (int part = 0; part < parts; ++part) {
       multiply_blocks<DTYPE>(sums + outer * kBlockValues, left[part], block);
     }
+    instruction::end_block(sums + outer * kBlockValues);
   }
-  instruction::end_step();
 }
 
 // Adds left right, or left right^T, to the sums or puts it in their place.

@@ -116,7 +116,7 @@ class Backward {
         records().template load<SUMMARISE>(first, count, states, from_rest, is_cut, at_start && !tile.restarts ? start : -1);
         staging.fill(first, count);
         barrier();
-        AM_NO_UNROLL for (i32 n = 0; n < count; ++n) scan_state(first, n, steps);
+        scan_states(first, count, steps);
         barrier();
         if constexpr (!SUMMARISE) Sums::store(p, channels, tile, first, count, room());
         if (!resident || cursor.position == range.begin) records().template rest<SUMMARISE>(first, count);
@@ -171,23 +171,31 @@ class Backward {
         steps.dinput[i] = steps.dstep[i] = 0.0f;
       }
     }
+    // Or the compiler would add them up again for every state.
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) steps.sum[j] = bit_cast<float>(afresh(bit_cast<i32>(steps.sum[j])));
   }
 
-  // State `first + n`, which is row `n` of shared memory.
-  AM_DEVICE void scan_state(i32 first, i32 n, Steps& steps) const {
-    const float* row = rows() + n * Rows::kPitch + 4 * lane.time;
+  AM_DEVICE void scan_states(i32 first, i32 count, Steps& steps) const {
+    const float* row = rows() + 4 * afresh(lane.time);
+    Record<Number>* record = records().all() + afresh(lane.channel);
+    float* sums = Sums::place(room(), afresh(lane.time));
+    AM_NO_UNROLL for (i32 n = first; n < first + count; ++n, row += Rows::kPitch, record += kChannels, sums += Sums::kPitch) {
+      scan_state(n, row, record, sums, steps);
+    }
+  }
+
+  AM_DEVICE void scan_state(i32 n, const float* row, Record<Number>* record, float* channel_sums, Steps& steps) const {
     Number b[kLaneSteps], c[kLaneSteps];
     if constexpr (!SUMMARISE) Rows::read(b, row);
     Rows::read(c, row + Rows::kOfC);
     if constexpr (GENERAL) {
-      const Number b_factor = load_factor<Number>(in.b_constant, channel(0), first + n);
-      const Number c_factor = load_factor<Number>(in.c_constant, channel(0), first + n) * float(kParts<Number>);
+      const Number b_factor = load_factor<Number>(in.b_constant, channel(0), n);
+      const Number c_factor = load_factor<Number>(in.c_constant, channel(0), n) * float(kParts<Number>);
       AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
         if constexpr (!SUMMARISE) b[i] = b[i] * b_factor;
         c[i] = c[i] * c_factor;
       }
     }
-    Record<Number>* const record = records().all() + n * kChannels + lane.channel;
     Begun begun[kOwn];
     AM_UNROLL for (int j = 0; j < kOwn; ++j) begin(j, record[j * kChannels / 2], b, c, steps, begun[j]);
     // Taking the scans in turn lets each one's shuffles travel while the others' are issued.
@@ -216,11 +224,11 @@ class Backward {
     if constexpr (!SUMMARISE) {
       if constexpr (GENERAL) {
         AM_UNROLL for (int i = kLaneSteps; i < 2 * kLaneSteps; ++i) sums[i] = sums[i] * float(kParts<Number>);
-        add_to_constant(p.db_constant, first + n, sums);
-        add_to_constant(p.dc_constant, first + n, sums + kLaneSteps);
+        add_to_constant(p.db_constant, n, sums);
+        add_to_constant(p.dc_constant, n, sums + kLaneSteps);
       }
       Array<float, 2 * kLaneSteps * kParts<Number>> floats = bit_cast<decltype(floats)>(sums);
-      Sums::add_lanes(room(), n, lane.time, floats.value);
+      Sums::add_lanes(channel_sums, floats.value);
     }
   }
 

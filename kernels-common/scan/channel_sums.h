@@ -10,11 +10,16 @@ template <int LANES, int FLOATS>
 struct ChannelSums {
   static constexpr int kWaves = kThreads / kWave;
   static constexpr int kRow = 2 * LANES * FLOATS;
+  static constexpr int kPitch = kWaves * kRow;
 
-  // Leaves the wave's sums for state `n` of the block in `room`.
-  static AM_DEVICE void add_lanes(float* room, i32 n, i32 time, float* values) {
-    fold<1, 2 * FLOATS>(room + (n * kWaves + thread_index() / kWave) * kRow + time * FLOATS, 0, values);
+  // Where the lane leaves its share of the wave's sums for the first state.
+  static AM_DEVICE float* place(float* room, i32 time) {
+    u32 first = 0;
+    AM_UNROLL for (int mask = 1, half = FLOATS; mask < kWave; mask = next_mask(mask), half /= 2) first += thread_index() & mask ? half : 0;
+    return room + u32(thread_index()) / kWave * kRow + time * FLOATS + first / FLOATS * (kRow / 2) + first % FLOATS;
   }
+
+  static AM_DEVICE void add_lanes(float* to, float* values) { fold<1, 2 * FLOATS>(to, values); }
 
   // Adds the waves, and stores the block's share of each gradient. A barrier must come first.
   static AM_DEVICE void store(const ScanBackwardParams& p, const Channels& channels, const Tile& tile, i32 first,
@@ -37,11 +42,13 @@ struct ChannelSums {
     }
   }
 
+  // The bits of a lane's number that tell channels apart.
+  static constexpr int next_mask(int mask) { return mask == 1 ? Lane<LANES>::kWidth : 2 * mask; }
+
   // Partners swap halves and each adds one, so every shuffle halves the values that a lane holds.
   template <int MASK, int COUNT>
-  static AM_DEVICE void fold(float* row, u32 first, float* values) {
+  static AM_DEVICE void fold(float* to, float* values) {
     if constexpr (MASK >= kWave) {
-      float* to = row + first / FLOATS * (kRow / 2) + first % FLOATS;
       Packed<float, COUNT> sums;
       AM_UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = values[i];
       store_packed(to, sums);
@@ -51,7 +58,7 @@ struct ChannelSums {
         const float low = values[i], high = values[i + COUNT / 2];
         values[i] = (upper ? high : low) + shuffle_xor<MASK>(upper ? low : high);
       }
-      fold<(MASK == 1 ? Lane<LANES>::kWidth : 2 * MASK), COUNT / 2>(row, first + (upper ? COUNT / 2 : 0), values);
+      fold<next_mask(MASK), COUNT / 2>(to, values);
     }
   }
 };

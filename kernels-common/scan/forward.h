@@ -32,7 +32,7 @@ class Forward {
     const bool has_blocks = is_sequence && request.has_blocks();
     i64 limit = has_blocks ? min(range.begin + request.first_block_length(), range.end) : range.end;
     for (i32 block = 0;; ++block) {
-      while (cursor.position < limit) scan(cursor.advance<kSteps>(limit));
+      scan_until(cursor, limit);
       const bool is_last = limit == range.end;
       if (is_sequence && p.end_states.present()) keep(is_last ? request.end_slot() : request.block_slot(block));
       if (is_last) break;
@@ -49,6 +49,8 @@ class Forward {
   static constexpr int kLaneSteps = 16, kSteps = LANES * kLaneSteps, kChannels = kThreads / LANES;
   // The states whose checkpoints make one vector.
   static constexpr int kTogether = GENERAL ? 1 : 4;
+  // Whether there are registers for the gate and the next tile while this one is scanned.
+  static constexpr bool kLooksAhead = LANES == 4;
   using Rows = Coefficients<Number, LANES, kLaneSteps>;
   using Mover = Tokens<kChannels, kSteps, true>;
   // A state, and its rate unless GENERAL, whose largest states leave no room for that.
@@ -92,7 +94,25 @@ class Forward {
     }
   }
 
-  AM_DEVICE void scan(const Tile tile) {
+  AM_DEVICE void scan_until(Cursor& cursor, i64 limit) {
+    if constexpr (kLooksAhead) {
+      if (cursor.position == limit) return;
+      Tile tile = cursor.advance<kSteps>(limit), next = tile;
+      mover_of(tile).request(inputs);
+      for (bool more = true; more; tile = next) {
+        scan(tile, [&] {
+          mover_of(tile).request(gate);
+          more = cursor.position < limit;
+          if (more) next = cursor.advance<kSteps>(limit), mover_of(next).request(inputs);
+        });
+      }
+    } else {
+      while (cursor.position < limit) scan(cursor.advance<kSteps>(limit), [] {});
+    }
+  }
+
+  template <class LookAhead>
+  AM_DEVICE void scan(const Tile& tile, LookAhead look_ahead) {
     if (tile.restarts) {
       wave_barrier();
       AM_NO_UNROLL for (i32 n = lane.time; n < in.dstate; n += LANES) records()[n][0] = {};
@@ -101,6 +121,7 @@ class Forward {
     staging.request(0);
     Steps steps;
     read_steps(mover_of(tile), steps);
+    look_ahead();
     for (i32 first = 0; first < in.dstate;) {
       const i32 count = min(in.state_block, in.dstate - first);
       staging.fill(first, count);
@@ -114,12 +135,12 @@ class Forward {
   }
 
   AM_DEVICE void read_steps(const Mover& mover, Steps& steps) {
-    const float bias = load_or(in.delta_bias, in.delta_bias.offset(afresh(channel())), 0.0f);
-    const float skip = load_or(in.d, in.d.offset(afresh(channel())), 0.0f);
     float tokens[2][kLaneSteps];
-    mover.template read<kDelta, 2>(tokens);
-    mover.prefetch(kZ, kDout, 0);
-    mover.prefetch(kDelta, kZ, kSteps);
+    if constexpr (kLooksAhead) mover.read(inputs, tokens); else mover.template read<kDelta, 2>(tokens);
+    if (!kLooksAhead || !mover.is_plain()) {
+      mover.prefetch(kZ, kDout, 0);
+      mover.prefetch(kDelta, kZ, kSteps);
+    }
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) steps.step[i] = tokens[kDelta][i] + bias;
     if (in.softplus) {
       AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) steps.step[i] = softplus(steps.step[i]);
@@ -214,9 +235,9 @@ class Forward {
     float values[2][kLaneSteps];
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) values[kOut][i] = values[kUngated][i] = output[i];
     if (in.tokens[kZ].present()) {
-      float gate[1][kLaneSteps];
-      mover.template read<kZ, 1>(gate);
-      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) values[kOut][i] *= silu(gate[0][i]);
+      float z[1][kLaneSteps];
+      if constexpr (kLooksAhead) mover.read(gate, z); else mover.template read<kZ, 1>(z);
+      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) values[kOut][i] *= silu(z[0][i]);
     }
     mover.write(p.outputs, values);
   }
@@ -225,7 +246,11 @@ class Forward {
   const ScanInputs& in;
   const Channels channels;
   const Lane<LANES> lane{};
+  const float bias = load_or(in.delta_bias, in.delta_bias.offset(channel()), 0.0f);
+  const float skip = load_or(in.d, in.d.offset(channel()), 0.0f);
   float step_total = 0.0f;
+  typename Mover::template Requested<kDelta, 2> inputs = {};
+  typename Mover::template Requested<kZ, 1> gate = {};
 };
 
 template <class Number, int LANES, bool GENERAL>

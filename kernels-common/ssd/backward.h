@@ -80,15 +80,19 @@ class Backward {
   AM_DEVICE void load(const Chunk& chunk, i32 index, i32 stage) const {
     const Division place = divide(index, p.p_tiles);
     const i32 head = first_head + place.quotient;
-    AM_NO_UNROLL for (i32 i = index == 0 ? p.n_tiles : 0; i >= 0; --i) {
-      const auto source = [&](int) {
-        return i == 0 ? Source{p.tokens[is_across], row.index, head, i32(place.remainder) * E::kSize, layout.headdim}
-                      : Source{p.tokens[2 + is_across], row.index, i32(group.quotient), (p.first_n_tile + i - 1) * E::kSize, layout.dstate};
-      };
-      load_tiles<E, 1>(layout, chunk, [&](int) { return (i == 0 ? tokens(stage) : coefficients() + 2 * (i - 1)) + is_across; }, source);
+    const i32 count = index == 0 ? 1 + p.n_tiles : 1;
+    const auto source = [&](i32 i) {
+      return i == 0 ? Source{p.tokens[is_across], row.index, head, i32(place.remainder) * E::kSize, layout.headdim}
+                    : Source{p.tokens[2 + is_across], row.index, i32(group.quotient), (p.first_n_tile + i - 1) * E::kSize, layout.dstate};
+    };
+    const auto tile = [&](i32 i) { return (i == 0 ? tokens(stage) : coefficients() + 2 * (i - 1)) + is_across; };
+    if (layout.copyable) {
+      AM_NO_UNROLL for (i32 i = 0; i < count; ++i) Stream<E>(source(i), u32(afresh(thread_index())) % E::kThreads).copy(*tile(i), chunk);
+    } else {
+      convert_tiles<E>(count, chunk, tile, source);
     }
     const bool exists = is_across ? has_after(p.kept, layout, chunk) : has_before(p.kept, chunk);
-    const u8* from = kept_tile(p.kept, is_across, chunk, slice.remainder * p.slice_heads * p.p_tiles.value + index, p.first_n_tile);
+    const u8* from = kept_tile(p.kept, is_across, chunk.slot, slice.remainder * p.slice_heads * p.p_tiles.value + index, p.first_n_tile);
     u8* to = reinterpret_cast<u8*>(tokens(stage) + 2 + is_across);
     AM_UNROLL for (int n = 0; n < kMostTiles<E>; ++n) {
       constexpr int kBoth = 2 * sizeof(Tile);

@@ -72,7 +72,7 @@ struct Row {
 
   AM_DEVICE Chunk operator[](i32 k) const {
     if (layout.table.present()) {
-      const Chunk& c = table()[k];
+      const Chunk c = table()[k];
       return {uniform(c.start), uniform(c.end), uniform(c.origin), uniform(c.closes), uniform(c.slot), uniform(c.continues), {}};
     }
     const i32 start = k * layout.chunk_size;

@@ -54,7 +54,7 @@ template <class E, class Step, class Visit>
 AM_DEVICE void each_by_column(const Step* steps, Visit visit) {
   const Step* const own = steps + E::column(0);
   AM_UNROLL for (int slot = 0; slot < E::kColumns; ++slot) {
-    const Step step = own[E::column_step(E::value_at(0, slot))];
+    const Step& step = own[E::column_step(E::value_at(0, slot))];
     AM_UNROLL for (int row = 0; row < E::kRows; ++row) visit(E::value_at(row, slot), step);
   }
 }

@@ -101,6 +101,7 @@ struct MatrixEngine {
       AM_UNROLL for (int i = 0; i < kWords; ++i) {
         split_pair<PARTS>(words + i, kWords, values[2 * i], values[2 * i + 1]);
       }
+      matrix::settle<PARTS * kWords>(words);
     }
 
     template <bool TRANSPOSED = false>

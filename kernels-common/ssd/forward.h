@@ -59,14 +59,20 @@ class Forward {
     return state_patch(view, layout, which, head.remainder, feature(), p.first_state + n * E::kSize);
   }
 
-  AM_DEVICE void load(const Chunk& chunk, i32 stage) const {
+  AM_DEVICE Source source(int i) const {
+    if (i == 0) return {p.tokens[0], row.index, i32(head.remainder), feature(), layout.headdim};
     const i32 group = divide(head.remainder, layout.group_heads).quotient;
-    const auto source = [&](int i) {
-      const i32 n = p.first_state + (i - 1) % N_TILES * E::kSize;
-      return Source{p.tokens[(i + N_TILES - 1) / N_TILES], row.index, i ? group : i32(head.remainder), i ? n : feature(),
-                    i ? layout.dstate : layout.headdim};
-    };
-    load_tiles<E, kTiles>(layout, chunk, [&](int i) { return tiles(stage) + i; }, source);
+    return {p.tokens[1 + (i - 1) / N_TILES], row.index, group, p.first_state + (i - 1) % N_TILES * E::kSize, layout.dstate};
+  }
+
+  AM_DEVICE void load(const Chunk& chunk, i32 stage) const {
+    if (layout.copyable) {
+      AM_UNROLL for (int i = 0; i < kTiles; ++i) {
+        streams[(i + N_TILES - 1) / N_TILES].copy(tiles(stage)[i], chunk, i == 0 ? 0 : (i - 1) % N_TILES);
+      }
+    } else {
+      convert_tiles<E>(kTiles, chunk, [&](int i) { return tiles(stage) + i; }, [&](int i) { return source(i); });
+    }
     load_steps<E>(steps(stage), row.steps(head.remainder), chunk);
     commit_copies();
   }
@@ -166,6 +172,7 @@ class Forward {
   const SsdLayout& layout;
   const Division tile, head, segment;
   const Row row;
+  const Stream<E> streams[3] = {{source(0), u32(thread_index())}, {source(1), u32(thread_index())}, {source(1 + N_TILES), u32(thread_index())}};
   Sums<E> state[N_TILES];
   // D for each of the thread's features, unless `emit` applies it.
   float skips[E::kRows] = {};

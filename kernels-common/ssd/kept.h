@@ -16,8 +16,8 @@ AM_DEVICE bool has_after(const SsdKept& kept, const SsdLayout& layout, const Chu
 }
 
 // `strip` counts the tiles of features of the heads that are kept at once.
-AM_DEVICE u8* kept_tile(const SsdKept& kept, bool after, const Chunk& chunk, i32 strip, i32 n_tile) {
-  return kept.tiles.data + 4 * kept.tiles.offset(chunk.slot, strip, n_tile, after);
+AM_DEVICE u8* kept_tile(const SsdKept& kept, bool after, i32 slot, i32 strip, i32 n_tile) {
+  return kept.tiles.data + 4 * kept.tiles.offset(slot, strip, n_tile, after);
 }
 
 }  // namespace am::ssd

@@ -12,7 +12,7 @@
 namespace am::ssd {
 
 // x^T with each token's column scaled by `weight(step)`.
-template <class E, class Weight>
+template <class E, class Step, class Weight>
 AM_DEVICE typename E::WideOperand weighted(const typename E::Operand& x, const Step* steps, Weight weight) {
   float values[E::kValues];
   each_by_column<E>(steps, [&](int i, const Step& step) { values[i] = x[i] * weight(step); });
@@ -38,18 +38,22 @@ class States {
     } else if (!find_run()) {
       return;
     }
-    AM_NO_UNROLL for (i32 i = 0; i < kDepth - 1; ++i) load(i);
-    AM_NO_UNROLL for (i32 i = 0; i < count; ++i) {
-      if constexpr (kDepth == 1) barrier(), load(i);
+    AM_NO_UNROLL for (i32 i = 0; i < kDepth - 1; ++i) load(i, i);
+    AM_NO_UNROLL for (i32 i = 0, now = 0, spare = kDepth - 1; i < count; ++i, spare = now, now = now + 1 == kDepth ? 0 : now + 1) {
+      if constexpr (kDepth == 1) barrier(), load(i, 0);
       const Chunk chunk = row[index(i)];
       enter(chunk, i);
       await_copies<max(kDepth - 2, 0)>();
       barrier();
-      const Stage& stage = shared().stages[u32(i) % kDepth];
-      const Step* steps = shared().steps[u32(i) % kDepth];
+      const Stage& stage = shared().stages[now];
+      const Step* steps = shared().steps[now];
       typename E::Operand x;
       x.template read<true>(stage[0]);
-      const auto left = weighted<E>(x, steps, [&](const Step& step) { return reverse ? step.from_start<E::kFine>() : step.weight; });
+      // One field or another of each step, without a choice for each.
+      const float* const fields = !reverse ? &steps->weight : E::kFine ? &steps->log : &steps->extra;
+      const auto left = weighted<E>(x, reinterpret_cast<const Field*>(fields), [&](const Field& field) {
+        return E::kFine && reverse ? exp2_fast(field.value) : field.value;
+      });
       const bool keeps = p.keeps_all && (reverse ? has_after(p.kept, p.layout, chunk) : has_before(p.kept, chunk));
       if (keeps) {
         typename E::Operand rounded;
@@ -58,7 +62,7 @@ class States {
       }
       state.scale(chunk_decay<E>(steps));
       state.template add_product<false>(left, stage[1]);
-      if constexpr (kDepth > 1) load(i + kDepth - 1);
+      if constexpr (kDepth > 1) load(i + kDepth - 1, spare);
       if (keeps) keep(chunk);
       E::template await<0>();
       state.receive();
@@ -69,6 +73,10 @@ class States {
  private:
   static constexpr int kDepth = kAsyncCopies ? 5 : 1;
   using Stage = typename E::Tile[2];
+
+  struct Field {
+    float value, others[3];
+  };
 
   struct Shared {
     Stage stages[kDepth];
@@ -95,17 +103,24 @@ class States {
     return true;
   }
 
-  AM_DEVICE void load(i32 i) const {
+  // x and B, or the output's gradient and C.
+  AM_DEVICE Source source(int which) const {
+    const SsdLayout& layout = p.layout;
+    if (which == 0) return {p.tokens[2 * reverse], row.index, head, i32(tile.remainder) * E::kSize, layout.headdim};
+    const i32 group = divide(head, layout.group_heads).quotient;
+    return {p.tokens[2 * reverse + 1], row.index, group, i32(n.remainder) * E::kSize, layout.dstate};
+  }
+
+  AM_DEVICE void load(i32 i, i32 stage) const {
     if (i < count) {
       const Chunk chunk = row[index(i)];
-      const SsdLayout& layout = p.layout;
-      const i32 group = divide(head, layout.group_heads).quotient;
-      const auto source = [&](int which) {
-        return Source{p.tokens[2 * reverse + which], row.index, which ? group : head,
-                      i32(which ? n.remainder : tile.remainder) * E::kSize, which ? layout.dstate : layout.headdim};
-      };
-      load_tiles<E, 2>(layout, chunk, [&](int which) { return &shared().stages[u32(i) % kDepth][which]; }, source);
-      load_steps<E>(shared().steps[u32(i) % kDepth], row.steps(head), chunk);
+      typename E::Tile* const tiles = shared().stages[stage];
+      if (p.layout.copyable) {
+        AM_UNROLL for (int which = 0; which < 2; ++which) streams[which].copy(tiles[which], chunk);
+      } else {
+        convert_tiles<E>(2, chunk, [&](int which) { return tiles + which; }, [&](int which) { return source(which); });
+      }
+      load_steps<E>(shared().steps[stage], all_steps, chunk);
     }
     commit_copies();
   }
@@ -126,7 +141,7 @@ class States {
   }
 
   AM_DEVICE void keep(const Chunk& chunk) const {
-    u8* to = kept_tile(p.kept, reverse, chunk, slab_head.remainder * p.p_tiles.value + tile.remainder, n.remainder);
+    u8* to = first_kept + chunk.slot * (4 * p.kept.tiles.stride[0]);
     const u8* from = reinterpret_cast<const u8*>(&shared().outgoing);
     wave_barrier();
     each_run_of_strip<E>([&](int at) { store_packed(reinterpret_cast<u32*>(to + at), load_packed<4>(reinterpret_cast<const u32*>(from + at))); });
@@ -134,7 +149,7 @@ class States {
 
   AM_DEVICE void leave(const Chunk& chunk, i32 i) {
     i64 which = reverse ? chunk.origin : -1;
-    if (!p.keeps_all && index(i) + 1 == segment_start(segment)) which = i64(row.index) * p.parts.value + segment++ - 1;
+    if (!p.keeps_all && index(i) + 1 == segment * segment_length) which = i64(row.index) * p.parts.value + segment++ - 1;
     if (which >= 0 && p.out.present()) store_sums(p.out, patch(p.out, which), state);
   }
 
@@ -143,6 +158,10 @@ class States {
   const i32 head;
   const Row row;
   const bool reverse;
+  const Stream<E> streams[2] = {{source(0), u32(thread_index())}, {source(1), u32(thread_index())}};
+  const Step* const all_steps = row.steps(head);
+  u8* const first_kept = kept_tile(p.kept, reverse, 0, slab_head.remainder * p.p_tiles.value + tile.remainder, n.remainder);
+  const i32 segment_length = segment_start(1);
   i32 first = 0, count = 0, segment = 0;
   Sums<E> state;
 };

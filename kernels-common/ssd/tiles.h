@@ -46,23 +46,36 @@ struct Source {
   i32 row, head, first, total;
 };
 
-// In the background, for a source that has the tile's own dtype, is aligned in whole runs, and has
-// 32-bit strides.
+// A thread's part in copying one chunk after another in the background, from a source that has
+// the tile's own dtype, is aligned in whole runs, and has 32-bit strides.
 template <class E>
-AM_DEVICE void copy_tile(typename E::Tile& tile, const Source& source, const Chunk& chunk, u32 thread) {
-  constexpr u32 kBytes = E::kCopied == kF32 ? 4 : 2, kRun = 16 / kBytes, kRuns = E::kSize / kRun;
-  constexpr u32 kRowsAtOnce = E::kThreads / kRuns;
-  const View<4>& view = source.view;
-  const i32 run = thread % kRuns, first = thread / kRuns, pitch = i32(view.stride[1]) * i32(kBytes);
-  const i64 offset = i64(source.row) * i32(view.stride[0]) + i64(source.head) * i32(view.stride[2]);
-  const u8* const start = view.data + (offset + run * kRun) * kBytes + i64(chunk.start + first) * pitch;
-  const i32 rows = i32(source.first + run * kRun) < source.total ? chunk.used() - first : 0;
-  AM_UNROLL for (i32 i = 0; i < E::kSize; i += kRowsAtOnce) {
-    const i32 within = i % E::kSwizzledRows;
-    u8* to = static_cast<u8*>(tile.run(first + within, run)) + (i - within) * E::kSize * kBytes;
-    copy_async(to, start + i64(i) * pitch + i64(source.first) * kBytes, i < rows, view.data);
+class Stream {
+ public:
+  AM_DEVICE Stream(const Source& source, u32 thread) : view(source.view), thread(thread) {
+    const i64 offset = i64(source.row) * i32(view.stride[0]) + i64(source.head) * i32(view.stride[2]);
+    const i32 feature = source.first + thread % kRuns * kRun;
+    pitch = i32(view.stride[1]) * i32(kBytes), features = source.total - feature;
+    start = view.data + (offset + feature) * kBytes + i64(thread / kRuns) * pitch;
   }
-}
+
+  // The tile of features that is `n` tiles after the source's first.
+  AM_DEVICE void copy(typename E::Tile& tile, const Chunk& chunk, int n = 0) const {
+    const i32 first = thread / kRuns, rows = n * E::kSize < features ? chunk.used() - first : 0;
+    AM_UNROLL for (i32 i = 0; i < E::kSize; i += E::kThreads / kRuns) {
+      const i32 within = i % E::kSwizzledRows;
+      u8* to = static_cast<u8*>(tile.run(first + within, thread % kRuns)) + (i - within) * E::kSize * kBytes;
+      copy_async(to, start + i64(chunk.start + i) * pitch + n * E::kSize * kBytes, i < rows, view.data);
+    }
+  }
+
+ private:
+  static constexpr u32 kBytes = E::kCopied == kF32 ? 4 : 2, kRun = 16 / kBytes, kRuns = E::kSize / kRun;
+
+  const View<4>& view;
+  const u32 thread;
+  const u8* start;
+  i32 pitch, features;
+};
 
 // For any source.
 template <class E>
@@ -86,16 +99,12 @@ AM_DEVICE void convert_tile(typename E::Tile& tile, const Source& source, const 
   }
 }
 
-// Fills `place(i)` from `source(i)` for the COUNT values of `i`.
-template <class E, int COUNT, class Place, class Describe>
-AM_DEVICE void load_tiles(const SsdLayout& layout, const Chunk& chunk, Place place, Describe source) {
+// Fills `place(i)` from `source(i)` for the `count` values of `i`.
+template <class E, class Place, class Describe>
+AM_DEVICE void convert_tiles(i32 count, const Chunk& chunk, Place place, Describe source) {
   const u32 thread = u32(afresh(thread_index())) % E::kThreads;
-  if (layout.copyable) {
-    AM_UNROLL for (int i = 0; i < COUNT; ++i) copy_tile<E>(*place(i), source(i), chunk, thread);
-  } else {
-    AM_NO_UNROLL for (int i = 0; i < COUNT; ++i) convert_tile<E>(*place(i), source(i), chunk, thread);
-    E::publish();
-  }
+  AM_NO_UNROLL for (i32 i = 0; i < count; ++i) convert_tile<E>(*place(i), source(i), chunk, thread);
+  E::publish();
 }
 
 // Tokens past the chunk's end repeat its last, so that the decay stays put. Their inputs are zero.

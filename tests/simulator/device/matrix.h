@@ -29,7 +29,7 @@ AM_SIM_UNCHECKED Operands<A, B> widened(const u32* a, const u32* b) {
 
 #define AM_LANE(index) (*reinterpret_cast<const All*>(slots[index].bytes))
 
-AM_DEVICE void end_step() {}
+AM_DEVICE void end_block(float*) {}
 
 #if defined(AM_SIM_MATRIX_MMA)
 

@@ -45,7 +45,7 @@ const fn kernel(name: &'static str, function: &'static str, min_blocks: u32) -> 
 
 /// The kernel that summarises chunks, and the one that makes the gradients.
 static USUAL: [Kernel; 2] = [
-    kernel("scan_summary", "scan::backward<float, false, true>", 3),
+    kernel("scan_summary", "scan::backward<float, false, true>", 4),
     kernel("scan_backward", "scan::backward<float, false, false>", 2),
 ];
 static CONSTANT: [Kernel; 2] = [
@@ -90,12 +90,12 @@ fn chunks(inputs: &Inputs, device: &Device, channel_blocks: usize) -> usize {
     let tiles = length.div_ceil(CHECKPOINT_STEPS);
     let cost = |chunks: usize| {
         let blocks = inputs.sequences.saturating_mul(channel_blocks * chunks);
-        let blocks = blocks.div_ceil(device.compute_units as usize).max(1) as f64;
-        let resident = blocks.min(RESIDENT as f64);
-        // A summary costs a quarter of the gradients, and starting a chunk half a tile.
-        let summaries = 0.25 * (chunks - 1) as f64 / chunks as f64;
-        let each = tiles.div_ceil(chunks) as f64 * (1.0 + summaries) + 0.5;
-        blocks * each * (resident + 1.0) / resident
+        let rounds = blocks.div_ceil(device.compute_units as usize).max(1);
+        // A block that has a unit to itself takes two thirds of the time that two do.
+        let rounds = (rounds / RESIDENT) as f64 + (rounds % RESIDENT) as f64 * 0.7;
+        // A summary costs a fifth of the gradients, and starting a chunk half a tile.
+        let summaries = 0.2 * (chunks - 1) as f64 / chunks as f64;
+        rounds * (tiles.div_ceil(chunks) as f64 * (1.0 + summaries) + 0.5)
     };
     (1..=tiles.clamp(1, 64)).min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(1)
 }
