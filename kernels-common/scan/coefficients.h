@@ -104,7 +104,10 @@ class Staging {
 
   // Asks for the block of states from `first`, where the tile is whole, aligned and of 16 bits.
   AM_DEVICE void request(i32 first) {
-    if (!is_plain()) return;
+    if (!is_plain()) {
+      AM_UNROLL for (int i = 0; i < 4 * kItems; ++i) words[i] = 0;
+      return;
+    }
     const u32 thread = afresh(thread_index()), half = thread / kHalf, run = thread % Rows::kRuns;
     const View<5>& view = half ? in.c : in.b;
     const i32 n = first + thread % kHalf / Rows::kRuns, last = min(first + in.state_block, in.dstate) - 1;

@@ -63,6 +63,7 @@ class Forward {
   AM_DEVICE bool has_channel() const { return lane.channel < channels.count; }
   // A lane past the last channel repeats that one's parameters, on inputs of zero.
   AM_DEVICE i32 channel() const { return channels.first + min(lane.channel, channels.count - 1); }
+  AM_DEVICE float own(const View<1>& view) const { return load_or(view, view.offset(afresh(channel())), 0.0f); }
   AM_DEVICE float* room() const { return shared_memory<float>(); }
 
   AM_DEVICE Record* records() const {
@@ -135,6 +136,7 @@ class Forward {
   }
 
   AM_DEVICE void read_steps(const Mover& mover, Steps& steps) {
+    const float bias = kLooksAhead ? kept_bias : own(in.delta_bias), skip = kLooksAhead ? kept_skip : own(in.d);
     float tokens[2][kLaneSteps];
     if constexpr (kLooksAhead) mover.read(inputs, tokens); else mover.template read<kDelta, 2>(tokens);
     if (!kLooksAhead || !mover.is_plain()) {
@@ -246,8 +248,7 @@ class Forward {
   const ScanInputs& in;
   const Channels channels;
   const Lane<LANES> lane{};
-  const float bias = load_or(in.delta_bias, in.delta_bias.offset(channel()), 0.0f);
-  const float skip = load_or(in.d, in.d.offset(channel()), 0.0f);
+  const float kept_bias = own(in.delta_bias), kept_skip = own(in.d);
   float step_total = 0.0f;
   typename Mover::template Requested<kDelta, 2> inputs = {};
   typename Mover::template Requested<kZ, 1> gate = {};

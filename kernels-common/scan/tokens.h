@@ -36,7 +36,8 @@ class Tokens {
 
   template <int FIRST, int COUNT>
   AM_DEVICE void request(Requested<FIRST, COUNT>& requested) const {
-    if (!is_plain()) return;
+    // Left unset, ptxas would keep their registers for them all the way round the loop.
+    if (!is_plain()) return void(requested = {});
     AM_UNROLL for (int k = 0; k < COUNT; ++k) {
       // Only z can be absent, and its values are then unused.
       const View<3>& view = in.tokens[FIRST + k == kZ && !in.tokens[kZ].present() ? kU : FIRST + k];
@@ -195,7 +196,7 @@ class Tokens {
     u32 inside;
   };
 
-  static constexpr int log2(int power) { return power == 1 ? 0 : 1 + log2(power / 2); }
+  static constexpr int exponent_of(int power) { return power == 1 ? 0 : 1 + exponent_of(power / 2); }
   static AM_DEVICE i32 size_of(const View<3>& view) { return view.dtype == kF32 ? 4 : 2; }
   static AM_DEVICE i32 pitch_of(const View<3>& view) { return STEPS * size_of(view) + 16; }
 
@@ -206,16 +207,17 @@ class Tokens {
   AM_DEVICE Share share_of(const View<3>& view, int buffer) const {
     const u32 thread = afresh(thread_index());
     constexpr int kAcross = kThreads / CHANNELS, kDown = max(kThreads / STEPS, 1);
+    constexpr int kAcrossShift = exponent_of(kAcross), kDownShift = exponent_of(kDown);
     const bool channels_first = view.stride[1] == 1, down = !channels_first && STEPS <= kThreads;
     const i32 c = channels_first ? thread % CHANNELS : thread / (down ? STEPS : kAcross);
     const i32 t = channels_first ? thread / CHANNELS * kEach : thread % (down ? STEPS : kAcross);
     const i64 offset = view.offset(tile.row, channels.first + c, tile.base + t);
     u8* const slot = slot_of(view, buffer, c, t);
     if (down) {
-      const u32 inside = t >= tile.lo && t < tile.hi ? bits_within(c, log2(kDown), kEach, 0, channels.count) : 0;
+      const u32 inside = t >= tile.lo && t < tile.hi ? bits_within(c, kDownShift, kEach, 0, channels.count) : 0;
       return {offset, kDown * view.stride[1], slot, kDown * pitch_of(view), inside};
     }
-    const i32 shift = channels_first ? 0 : log2(kAcross);
+    const i32 shift = channels_first ? 0 : kAcrossShift;
     const u32 inside = c < channels.count ? bits_within(t, shift, kEach, tile.lo, tile.hi) : 0;
     return {offset, view.stride[2] * (1 << shift), slot, channels_first ? 0 : kAcross * size_of(view), inside};
   }
