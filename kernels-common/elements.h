@@ -39,7 +39,23 @@ AM_DEVICE void widen_elements(float* to, i32 dtype, const u32* words) {
   }
 }
 
-// The same for 8 elements from a 16-byte boundary.
+// One element of a vector, or zero if there is no vector. Nothing waits for it before `value`.
+struct Own {
+  const View<1>& view;
+  u32 bits = 0;
+
+  AM_DEVICE Own(const View<1>& view, i32 index) : view(view) {
+    fetch_elements<1>(&bits, view, view.offset(index), 0, view.present());
+  }
+
+  AM_DEVICE float value() const {
+    float wide;
+    widen_elements<1>(&wide, view.dtype, &bits);
+    return wide;
+  }
+};
+
+// Asks for 8 elements from a 16-byte boundary.
 template <int N>
 AM_DEVICE void fetch_run(u32* words, const View<N>& view, i64 offset) {
   const u32* from = reinterpret_cast<const u32*>(view.address(offset));

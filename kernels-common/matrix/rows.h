@@ -13,8 +13,8 @@ namespace am::matrix {
 constexpr int kLaneRows = 1;
 constexpr int row_slot(int) { return 0; }
 constexpr int column_step(int i) { return i; }
-AM_DEVICE int lane_row(int) { return lane() % kBlockSize; }
-AM_DEVICE int lane_column() { return lane() / kBlockSize * kBlockValues; }
+AM_DEVICE int lane_row(int) { return u32(afresh(lane())) % kBlockSize; }
+AM_DEVICE int lane_column() { return u32(afresh(lane())) / kBlockSize * kBlockValues; }
 
 // The sum over the lanes that share a row, in each of them.
 AM_DEVICE float row_sum(float value) { return wave_sum<kWave, kBlockSize>(value); }
@@ -37,20 +37,20 @@ AM_DEVICE void read_run(u32* words, const Tile& tile, int row, int column, int o
 // The block whose first element is at (row, column) of the tile, two values to a word.
 template <bool TRANSPOSED>
 AM_DEVICE void read_block(u32* words, const Tile& tile, int row, int column) {
-  const u32 own = afresh(lane());
-  read_run<TRANSPOSED>(words, tile, row, column, own % kBlockSize, own / kBlockSize * kBlockValues);
+  read_run<TRANSPOSED>(words, tile, row, column, lane_row(0), lane_column());
 }
 
 template <bool TRANSPOSED>
 AM_DEVICE void write_block(Tile& tile, int row, int column, const u32* words) {
+  const int own = lane_row(0), first = lane_column();
   if constexpr (TRANSPOSED) {
     AM_UNROLL for (int i = 0; i < kBlockValues; ++i) {
-      *tile.at(row + lane_column() + i, column + lane_row(0)) = u16(words[i / 2] >> i % 2 * 16);
+      *tile.at(row + first + i, column + own) = u16(words[i / 2] >> i % 2 * 16);
     }
   } else {
     Packed<u32, kBlockWords> run;
     AM_UNROLL for (int i = 0; i < kBlockWords; ++i) run[i] = words[i];
-    store_packed(reinterpret_cast<u32*>(tile.at(row + lane_row(0), column + lane_column())), run);
+    store_packed(reinterpret_cast<u32*>(tile.at(row + own, column + first)), run);
   }
 }
 
@@ -64,8 +64,8 @@ AM_DEVICE Factor left_factor(const u32* words) {
   AM_UNROLL for (int i = 0; i < kBlockWords; ++i) {
     if constexpr (instruction::kWholeRows) {
       const u32 other = shuffle_xor<kBlockSize>(words[i]);
-      factor.words[i] = lane_column() == 0 ? words[i] : other;
-      factor.words[i + kBlockWords] = lane_column() == 0 ? other : words[i];
+      factor.words[i] = lane() < kBlockSize ? words[i] : other;
+      factor.words[i + kBlockWords] = lane() < kBlockSize ? other : words[i];
     } else {
       factor.words[i] = words[i];
     }

@@ -136,20 +136,19 @@ class Backward {
     }
     if constexpr (SUMMARISE) {
       AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-        const Packed<float, 2> summary = {{sum_over_time<kLanes>(span[j]), float(ever_cut)}};
+        const Packed<float, 2> summary = {{span[j], float(ever_cut)}};
         if (speaks_for(j)) store_packed(p.spans.as<float>() + p.spans.offset(worker, channel(j)), summary);
       }
     }
   }
 
   AM_DEVICE void read_steps(const Mover& mover, Steps& steps) {
-    float bias[kOwn], skip[kOwn], tokens[4][kEach];
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      bias[j] = load_or(in.delta_bias, in.delta_bias.offset(channel(j)), 0.0f);
-      skip[j] = load_or(in.d, in.d.offset(channel(j)), 0.0f);
-    }
+    const Own biases[] = {{in.delta_bias, channel(0)}, {in.delta_bias, channel(kOwn - 1)}};
+    const Own skips[] = {{in.d, channel(0)}, {in.d, channel(kOwn - 1)}};
+    float tokens[4][kEach];
     mover.template read<kDelta, 4>(tokens);
     mover.prefetch(kDelta, kDout + 1, -kCheckpointSteps);
+    const float bias[] = {biases[0].value(), biases[1].value()}, skip[] = {skips[0].value(), skips[1].value()};
 
     AM_UNROLL for (int i = 0; i < kEach; ++i) steps.step[i] = tokens[kDelta][i] + bias[i / kLaneSteps];
     if (in.softplus) {
@@ -171,8 +170,35 @@ class Backward {
         steps.dinput[i] = steps.dstep[i] = 0.0f;
       }
     }
+    if constexpr (SUMMARISE) accumulate(steps);
     // Or the compiler would add them up again for every state.
     AM_UNROLL for (int j = 0; j < kOwn; ++j) steps.sum[j] = bit_cast<float>(afresh(bit_cast<i32>(steps.sum[j])));
+  }
+
+  // Makes each step the sum of the tile's steps through it, and `sum` that of them all.
+  AM_DEVICE void accumulate(Steps& steps) const {
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+      float before = entering<kLanes>(lane.time, 0.0f, 1.0f, steps.sum[j]);
+      AM_UNROLL for (int i = j * kLaneSteps; i < (j + 1) * kLaneSteps; ++i) steps.step[i] = before += steps.step[i];
+      steps.sum[j] = sum_over_time<kLanes>(steps.sum[j]);
+    }
+  }
+
+  // The adjoint before a tile is a plain sum over its steps, so a summary needs no scan.
+  AM_DEVICE void summarise(Record<Number>* record, const Number* c, const Steps& steps) const {
+    Number added[kOwn] = {}, through[kOwn];
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+      const Record<Number> own = record[j * kChannels / 2];
+      through[j] = decay(own.rate, steps.sum[j]) * own.adjoint;
+      AM_UNROLL for (int i = 0, at = j * kLaneSteps; i < kLaneSteps; ++i, ++at) {
+        added[j] = mad(decay(own.rate, steps.step[at]), c[i] * steps.dy[at], added[j]);
+      }
+    }
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) added[j] = through[j] + sum_over_time<kLanes>(added[j]);
+    wave_barrier();
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+      if (lane.time == 0) record[j * kChannels / 2].adjoint = added[j];
+    }
   }
 
   AM_DEVICE void scan_states(i32 first, i32 count, Steps& steps) const {
@@ -196,39 +222,27 @@ class Backward {
         c[i] = c[i] * c_factor;
       }
     }
+    if constexpr (SUMMARISE) return summarise(record, c, steps);
     Begun begun[kOwn];
     AM_UNROLL for (int j = 0; j < kOwn; ++j) begin(j, record[j * kChannels / 2], b, c, steps, begun[j]);
     // Taking the scans in turn lets each one's shuffles travel while the others' are issued.
     AM_UNROLL for (int i = 1; i < kLanes; ++i) {
-      AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-        if constexpr (!SUMMARISE) begun[j].on.pass(lane.time);
-        begun[j].back.pass(lane.time);
-      }
+      AM_UNROLL for (int j = 0; j < kOwn; ++j) begun[j].on.pass(lane.time), begun[j].back.pass(lane.time);
     }
     // dB for each step, then dC.
     Number sums[2 * kLaneSteps], adjoints[kOwn], das[kOwn];
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      const auto& back = begun[j].back;
-      if constexpr (SUMMARISE) adjoints[j] = mad(back.through, back.value, back.added);
-      if constexpr (!SUMMARISE) finish(j, begun[j], b, c, steps, sums, adjoints[j], das[j]);
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) finish(j, begun[j], b, c, steps, sums, adjoints[j], das[j]);
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) das[j] = begun[j].da + sum_over_time<kLanes>(das[j]);
+    if constexpr (GENERAL) {
+      AM_UNROLL for (int i = kLaneSteps; i < 2 * kLaneSteps; ++i) sums[i] = sums[i] * float(kParts<Number>);
+      add_to_constant(p.db_constant, n, sums);
+      add_to_constant(p.dc_constant, n, sums + kLaneSteps);
     }
-    if constexpr (!SUMMARISE) {
-      AM_UNROLL for (int j = 0; j < kOwn; ++j) das[j] = begun[j].da + sum_over_time<kLanes>(das[j]);
-    }
+    Array<float, 2 * kLaneSteps * kParts<Number>> floats = bit_cast<decltype(floats)>(sums);
+    Sums::add_lanes(channel_sums, floats.value);
     wave_barrier();
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      if (lane.time != 0) continue;
-      record[j * kChannels / 2].adjoint = adjoints[j];
-      if constexpr (!SUMMARISE) record[j * kChannels / 2].da = das[j];
-    }
-    if constexpr (!SUMMARISE) {
-      if constexpr (GENERAL) {
-        AM_UNROLL for (int i = kLaneSteps; i < 2 * kLaneSteps; ++i) sums[i] = sums[i] * float(kParts<Number>);
-        add_to_constant(p.db_constant, n, sums);
-        add_to_constant(p.dc_constant, n, sums + kLaneSteps);
-      }
-      Array<float, 2 * kLaneSteps * kParts<Number>> floats = bit_cast<decltype(floats)>(sums);
-      Sums::add_lanes(channel_sums, floats.value);
+      if (lane.time == 0) record[j * kChannels / 2].adjoint = adjoints[j], record[j * kChannels / 2].da = das[j];
     }
   }
 
@@ -242,14 +256,12 @@ class Backward {
       alone = begun.decays[i] * (i == kLaneSteps - 1 ? c[i] * dy[i] : mad(c[i], dy[i], alone));
     }
     begun.back = {record.adjoint, through, alone};
-    if constexpr (!SUMMARISE) {
-      AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
-        begun.states[i + 1] = b[i] * input[i];
-        alone = i == 0 ? begun.states[1] : mad(begun.decays[i], alone, begun.states[i + 1]);
-      }
-      begun.on = {record.state, through, alone};
-      begun.rate = in_base_two(record.rate), begun.da = record.da;
+    AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
+      begun.states[i + 1] = b[i] * input[i];
+      alone = i == 0 ? begun.states[1] : mad(begun.decays[i], alone, begun.states[i + 1]);
     }
+    begun.on = {record.state, through, alone};
+    begun.rate = in_base_two(record.rate), begun.da = record.da;
   }
 
   // `adjoint` becomes that before the lane's steps.
@@ -286,9 +298,10 @@ class Backward {
 
   // Reading the inputs again, from the cache, spares their registers while the states are scanned.
   AM_DEVICE void write_gradients(const Mover& mover, Steps& steps) {
-    float skip[kOwn], tokens[3][kEach], outputs[4][kEach];
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) skip[j] = load_or(in.d, in.d.offset(channel(j)), 0.0f);
+    const Own skips[] = {{in.d, channel(0)}, {in.d, channel(kOwn - 1)}};
+    float tokens[3][kEach], outputs[4][kEach];
     mover.template read<kU, 3>(tokens);
+    const float skip[] = {skips[0].value(), skips[1].value()};
     const float *u = tokens[0], *z = tokens[kZ - kU], *dout = tokens[kDout - kU];
     AM_UNROLL for (int i = 0; i < kEach; ++i) {
       outputs[kDdelta][i] = fma(steps.dinput[i], u[i], steps.dstep[i] * kLn2);

@@ -105,6 +105,7 @@ class Staging {
   // Asks for the block of states from `first`, where the tile is whole, aligned and of 16 bits.
   AM_DEVICE void request(i32 first) {
     if (!is_plain()) {
+      // Left unset, these would keep their registers all the way round the loop.
       AM_UNROLL for (int i = 0; i < 4 * kItems; ++i) words[i] = 0;
       return;
     }

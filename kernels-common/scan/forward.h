@@ -12,6 +12,7 @@
 #include "pool.h"
 #include "tokens.h"
 
+#define HOT AM_NO_UNROLL
 namespace am::scan {
 
 // GENERAL allows a constant B or C.
@@ -32,7 +33,7 @@ class Forward {
     const bool has_blocks = is_sequence && request.has_blocks();
     i64 limit = has_blocks ? min(range.begin + request.first_block_length(), range.end) : range.end;
     for (i32 block = 0;; ++block) {
-      scan_until(cursor, limit);
+      while (cursor.position < limit) scan(cursor.advance<kSteps>(limit));
       const bool is_last = limit == range.end;
       if (is_sequence && p.end_states.present()) keep(is_last ? request.end_slot() : request.block_slot(block));
       if (is_last) break;
@@ -49,8 +50,6 @@ class Forward {
   static constexpr int kLaneSteps = 16, kSteps = LANES * kLaneSteps, kChannels = kThreads / LANES;
   // The states whose checkpoints make one vector.
   static constexpr int kTogether = GENERAL ? 1 : 4;
-  // Whether there are registers for the gate and the next tile while this one is scanned.
-  static constexpr bool kLooksAhead = LANES == 4;
   using Rows = Coefficients<Number, LANES, kLaneSteps>;
   using Mover = Tokens<kChannels, kSteps, true>;
   // A state, and its rate unless GENERAL, whose largest states leave no room for that.
@@ -63,7 +62,6 @@ class Forward {
   AM_DEVICE bool has_channel() const { return lane.channel < channels.count; }
   // A lane past the last channel repeats that one's parameters, on inputs of zero.
   AM_DEVICE i32 channel() const { return channels.first + min(lane.channel, channels.count - 1); }
-  AM_DEVICE float own(const View<1>& view) const { return load_or(view, view.offset(afresh(channel())), 0.0f); }
   AM_DEVICE float* room() const { return shared_memory<float>(); }
 
   AM_DEVICE Record* records() const {
@@ -95,25 +93,7 @@ class Forward {
     }
   }
 
-  AM_DEVICE void scan_until(Cursor& cursor, i64 limit) {
-    if constexpr (kLooksAhead) {
-      if (cursor.position == limit) return;
-      Tile tile = cursor.advance<kSteps>(limit), next = tile;
-      mover_of(tile).request(inputs);
-      for (bool more = true; more; tile = next) {
-        scan(tile, [&] {
-          mover_of(tile).request(gate);
-          more = cursor.position < limit;
-          if (more) next = cursor.advance<kSteps>(limit), mover_of(next).request(inputs);
-        });
-      }
-    } else {
-      while (cursor.position < limit) scan(cursor.advance<kSteps>(limit), [] {});
-    }
-  }
-
-  template <class LookAhead>
-  AM_DEVICE void scan(const Tile& tile, LookAhead look_ahead) {
+  AM_DEVICE void scan(const Tile tile) {
     if (tile.restarts) {
       wave_barrier();
       AM_NO_UNROLL for (i32 n = lane.time; n < in.dstate; n += LANES) records()[n][0] = {};
@@ -122,7 +102,6 @@ class Forward {
     staging.request(0);
     Steps steps;
     read_steps(mover_of(tile), steps);
-    look_ahead();
     for (i32 first = 0; first < in.dstate;) {
       const i32 count = min(in.state_block, in.dstate - first);
       staging.fill(first, count);
@@ -136,13 +115,12 @@ class Forward {
   }
 
   AM_DEVICE void read_steps(const Mover& mover, Steps& steps) {
-    const float bias = kLooksAhead ? kept_bias : own(in.delta_bias), skip = kLooksAhead ? kept_skip : own(in.d);
+    const Own own_bias(in.delta_bias, afresh(channel())), own_skip(in.d, afresh(channel()));
     float tokens[2][kLaneSteps];
-    if constexpr (kLooksAhead) mover.read(inputs, tokens); else mover.template read<kDelta, 2>(tokens);
-    if (!kLooksAhead || !mover.is_plain()) {
-      mover.prefetch(kZ, kDout, 0);
-      mover.prefetch(kDelta, kZ, kSteps);
-    }
+    mover.template read<kDelta, 2>(tokens);
+    mover.prefetch(kZ, kDout, 0);
+    mover.prefetch(kDelta, kZ, kSteps);
+    const float bias = own_bias.value(), skip = own_skip.value();
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) steps.step[i] = tokens[kDelta][i] + bias;
     if (in.softplus) {
       AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) steps.step[i] = softplus(steps.step[i]);
@@ -177,7 +155,7 @@ class Forward {
     Begun begun;
     advance<false, true>(first - 1, row - Rows::kPitch, record - 1, begun, steps);
     const i32 last = first + count - 1;
-    AM_NO_UNROLL for (i32 n = first; n < last; ++n, ++record, ++kept, row += Rows::kPitch) {
+    HOT for (i32 n = first; n < last; ++n, ++record, ++kept, row += Rows::kPitch) {
       const Number entered = advance<true, true>(n, row, record, begun, steps);
       if (keeps) *kept = entered;
     }
@@ -238,7 +216,7 @@ class Forward {
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) values[kOut][i] = values[kUngated][i] = output[i];
     if (in.tokens[kZ].present()) {
       float z[1][kLaneSteps];
-      if constexpr (kLooksAhead) mover.read(gate, z); else mover.template read<kZ, 1>(z);
+      mover.template read<kZ, 1>(z);
       AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) values[kOut][i] *= silu(z[0][i]);
     }
     mover.write(p.outputs, values);
@@ -248,10 +226,7 @@ class Forward {
   const ScanInputs& in;
   const Channels channels;
   const Lane<LANES> lane{};
-  const float kept_bias = own(in.delta_bias), kept_skip = own(in.d);
   float step_total = 0.0f;
-  typename Mover::template Requested<kDelta, 2> inputs = {};
-  typename Mover::template Requested<kZ, 1> gate = {};
 };
 
 template <class Number, int LANES, bool GENERAL>

@@ -28,34 +28,18 @@ class Tokens {
 
   AM_DEVICE bool is_plain() const { return scan::is_plain<STEPS>(in, tile) && channels.count == CHANNELS; }
 
-  // The bits of the COUNT tokens from FIRST on, if the tile is plain.
-  template <int FIRST, int COUNT>
-  struct Requested {
-    u32 words[COUNT][kEach / 2];
-  };
-
-  template <int FIRST, int COUNT>
-  AM_DEVICE void request(Requested<FIRST, COUNT>& requested) const {
-    // Left unset, ptxas would keep their registers for them all the way round the loop.
-    if (!is_plain()) return void(requested = {});
-    AM_UNROLL for (int k = 0; k < COUNT; ++k) {
-      // Only z can be absent, and its values are then unused.
-      const View<3>& view = in.tokens[FIRST + k == kZ && !in.tokens[kZ].present() ? kU : FIRST + k];
-      AM_UNROLL for (int run = 0; run < kRuns; ++run) load_run<4>(requested.words[k] + 4 * run, plain_address(view, run, 0));
-    }
-  }
-
+  // The COUNT tokens from FIRST on. What the tile lacks is zero, as is an absent tensor.
   template <int FIRST, int COUNT>
   AM_DEVICE void read(float (*to)[kEach]) const {
-    Requested<FIRST, COUNT> requested;
-    request(requested);
-    read(requested, to);
-  }
-
-  // What the tile lacks is zero, as is an absent tensor.
-  template <int FIRST, int COUNT>
-  AM_DEVICE void read(const Requested<FIRST, COUNT>& requested, float (*to)[kEach]) const {
-    if (is_plain()) return unpack_halves<COUNT * kEach>(in.tokens[kU].dtype, to[0], requested.words[0]);
+    if (is_plain()) {
+      u32 words[COUNT][kEach / 2];
+      AM_UNROLL for (int k = 0; k < COUNT; ++k) {
+        // Only z can be absent, and its values are then unused.
+        const View<3>& view = in.tokens[FIRST + k == kZ && !in.tokens[kZ].present() ? kU : FIRST + k];
+        AM_UNROLL for (int run = 0; run < kRuns; ++run) load_run<4>(words[k] + 4 * run, plain_address(view, run, 0));
+      }
+      return unpack_halves<COUNT * kEach>(in.tokens[kU].dtype, to[0], words[0]);
+    }
     gather(FIRST, FIRST + COUNT);
     Fetched fetched[COUNT];
     AM_UNROLL for (int k = 0; k < COUNT; ++k) fetched[k] = fetch(in.tokens[FIRST + k], k);

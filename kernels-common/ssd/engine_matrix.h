@@ -27,7 +27,7 @@ struct MatrixEngine {
   static constexpr int kCopied = PART;
 
   static constexpr int slot(u32 i) { return matrix::row_slot(i % matrix::kBlockValues); }
-  static AM_DEVICE int first_row() { return u32(thread_index()) % kThreads / kWave * 16; }
+  static AM_DEVICE int first_row() { return u32(kRows == 1 ? afresh(thread_index()) : thread_index()) % kThreads / kWave * 16; }
   static AM_DEVICE int row(int slot) { return first_row() + matrix::lane_row(slot); }
   static constexpr int column_step(u32 i) {
     return i / matrix::kBlockValues * matrix::kBlockSize + matrix::column_step(i % matrix::kBlockValues);

@@ -24,23 +24,23 @@ class Forward {
   AM_DEVICE void run() {
     const i32 first = row.segment_start(segment.remainder, p.segments);
     const i32 end = row.segment_start(segment.remainder + 1, p.segments);
-    if (p.emit.d.present() && p.is_plain) {
-      AM_UNROLL for (int slot = 0; slot < E::kRows; ++slot) {
-        const i32 own = min(feature() + E::row(slot), layout.headdim - 1);
-        skips[slot] = am::load(p.emit.d, p.emit.d.offset(0, 0, head.remainder, own));
-      }
-    }
-    // With two stages, round `k` loads the chunk after the one that it scans.
+    // Round `k` loads chunk `k + ahead`, into the stage that the round before has finished with.
     const i32 ahead = p.stages - 1;
-    AM_NO_UNROLL for (i32 k = first - ahead; k < end; ++k) {
-      await_copies<0>();
+    AM_NO_UNROLL for (i32 k = first - ahead, now = ahead > 0, spare = 0; k < end; ++k, spare = now, now = now == ahead ? 0 : now + 1) {
+      // With three stages that can wait until the waves have nothing else to do.
+      const bool is_late = kAsyncCopies && ahead == 2 && k >= first;
+      if (is_late) await_copies<1>();
+      if (!is_late && k >= first) await_copies<0>();
       barrier();
-      if (k + ahead < end) load(row[k + ahead], (k + ahead) & ahead);
+      if (!is_late) load<true>(k + ahead, end, spare);
+      if (k == first - min(ahead, 1)) load_skips();
       if (k < first) continue;
       if (ahead == 0) await_copies<0>(), barrier();
       const Chunk chunk = row[k];
       if (k == first || chunk.origin != kCarried) enter(chunk);
-      scan(chunk, k & ahead);
+      scan(chunk, now, [&] {
+        if (is_late) load<false>(k + ahead, end, spare);
+      });
       if (chunk.closes >= 0 || chunk.end == layout.seqlen) leave(chunk);
     }
   }
@@ -65,16 +65,30 @@ class Forward {
     return {p.tokens[1 + (i - 1) / N_TILES], row.index, group, p.first_state + (i - 1) % N_TILES * E::kSize, layout.dstate};
   }
 
-  AM_DEVICE void load(const Chunk& chunk, i32 stage) const {
-    if (layout.copyable) {
-      AM_UNROLL for (int i = 0; i < kTiles; ++i) {
-        streams[(i + N_TILES - 1) / N_TILES].copy(tiles(stage)[i], chunk, i == 0 ? 0 : (i - 1) % N_TILES);
+  template <bool MAY_CONVERT>
+  AM_DEVICE void load(i32 k, i32 end, i32 stage) const {
+    if (k < end) {
+      const Chunk chunk = row[k];
+      if (!MAY_CONVERT || layout.copyable) {
+        AM_UNROLL for (int i = 0; i < kTiles; ++i) {
+          streams[(i + N_TILES - 1) / N_TILES].copy(tiles(stage)[i], chunk, i == 0 ? 0 : (i - 1) % N_TILES);
+        }
+      } else {
+        convert_tiles<E>(kTiles, chunk, [&](int i) { return tiles(stage) + i; }, [&](int i) { return source(i); });
       }
-    } else {
-      convert_tiles<E>(kTiles, chunk, [&](int i) { return tiles(stage) + i; }, [&](int i) { return source(i); });
+      load_steps<E>(steps(stage), row.steps(head.remainder), chunk);
     }
-    load_steps<E>(steps(stage), row.steps(head.remainder), chunk);
     commit_copies();
+  }
+
+  AM_DEVICE void load_skips() {
+    if (E::kFine || !p.emit.d.present() || !p.is_plain) return;
+    const View<4>& d = p.emit.d;
+    const i32 first = feature() + afresh(E::row(0));
+    u32 words[E::kRows] = {};
+    // A thread's rows are 8 apart.
+    fetch_elements<E::kRows>(words, d, d.offset(0, 0, head.remainder, first), 8 * d.stride[3], bits_within(first, 3, E::kRows, 0, layout.headdim));
+    widen_elements<E::kRows>(skips, d.dtype, words);
   }
 
   AM_DEVICE void enter(const Chunk& chunk) {
@@ -97,7 +111,8 @@ class Forward {
     }
   }
 
-  AM_DEVICE void scan(const Chunk& chunk, i32 stage) {
+  template <class Meanwhile>
+  AM_DEVICE void scan(const Chunk& chunk, i32 stage, Meanwhile meanwhile) {
     Tile *const x_tile = tiles(stage), *const b = x_tile + 1, *const c = b + N_TILES;
     const Step* const step = steps(stage);
     Sums<E> scores, y;
@@ -120,6 +135,7 @@ class Forward {
     E::publish();
     barrier();
     y.template add_product<true>(x, mixing());
+    if constexpr (!E::kFine) meanwhile();
     E::template await<0>();
     y.receive();
     AM_UNROLL for (int n = 0; n < N_TILES; ++n) state[n].receive();

@@ -39,34 +39,25 @@ class States {
       return;
     }
     AM_NO_UNROLL for (i32 i = 0; i < kDepth - 1; ++i) load(i, i);
-    AM_NO_UNROLL for (i32 i = 0, now = 0, spare = kDepth - 1; i < count; ++i, spare = now, now = now + 1 == kDepth ? 0 : now + 1) {
+    AM_NO_UNROLL for (i32 i = 0; i < count; ++i) {
       if constexpr (kDepth == 1) barrier(), load(i, 0);
       const Chunk chunk = row[index(i)];
       enter(chunk, i);
-      await_copies<max(kDepth - 2, 0)>();
-      barrier();
-      const Stage& stage = shared().stages[now];
-      const Step* steps = shared().steps[now];
-      typename E::Operand x;
-      x.template read<true>(stage[0]);
-      // One field or another of each step, without a choice for each.
-      const float* const fields = !reverse ? &steps->weight : E::kFine ? &steps->log : &steps->extra;
-      const auto left = weighted<E>(x, reinterpret_cast<const Field*>(fields), [&](const Field& field) {
-        return E::kFine && reverse ? exp2_fast(field.value) : field.value;
-      });
       const bool keeps = p.keeps_all && (reverse ? has_after(p.kept, p.layout, chunk) : has_before(p.kept, chunk));
-      if (keeps) {
-        typename E::Operand rounded;
-        rounded.set(state.value);
-        rounded.write(shared().outgoing);
-      }
-      state.scale(chunk_decay<E>(steps));
-      state.template add_product<false>(left, stage[1]);
-      if constexpr (kDepth > 1) load(i + kDepth - 1, spare);
-      if (keeps) keep(chunk);
-      E::template await<0>();
-      state.receive();
+      advance(keeps, chunk.slot, [&] { load(i + kDepth - 1, spare); });
       leave(chunk, i);
+      if (kDepth == 1 || E::kFine || p.layout.table.present() || !p.layout.copyable) continue;
+      // A walk is as slow as its instructions are many, so the inner chunks of a plain row, which are
+      // whole and neither start nor end anything, have a loop of their own.
+      const i32 until = min(count - kDepth, p.keeps_all ? count : segment * segment_length - 1);
+      AM_NO_UNROLL while (i + 1 < until) {
+        ++i;
+        advance(p.keeps_all, row.index * row.count + index(i), [&] {
+          const i32 start = index(i + kDepth - 1) * E::kSize;
+          copy({start, start + E::kSize, kCarried, -1, 0, true, {}}, spare);
+          commit_copies();
+        });
+      }
     }
   }
 
@@ -111,18 +102,50 @@ class States {
     return {p.tokens[2 * reverse + 1], row.index, group, i32(n.remainder) * E::kSize, layout.dstate};
   }
 
+  AM_DEVICE void copy(const Chunk& chunk, i32 stage) const {
+    AM_UNROLL for (int which = 0; which < 2; ++which) streams[which].copy(shared().stages[stage][which], chunk);
+    load_steps<E>(shared().steps[stage], all_steps, chunk);
+  }
+
   AM_DEVICE void load(i32 i, i32 stage) const {
     if (i < count) {
       const Chunk chunk = row[index(i)];
-      typename E::Tile* const tiles = shared().stages[stage];
       if (p.layout.copyable) {
-        AM_UNROLL for (int which = 0; which < 2; ++which) streams[which].copy(tiles[which], chunk);
+        copy(chunk, stage);
       } else {
-        convert_tiles<E>(2, chunk, [&](int which) { return tiles + which; }, [&](int which) { return source(which); });
+        convert_tiles<E>(2, chunk, [&](int which) { return shared().stages[stage] + which; }, [&](int which) { return source(which); });
+        load_steps<E>(shared().steps[stage], all_steps, chunk);
       }
-      load_steps<E>(shared().steps[stage], all_steps, chunk);
     }
     commit_copies();
+  }
+
+  // Takes the state through the chunk in stage `now`. `refill` loads stage `spare` meanwhile.
+  template <class Refill>
+  AM_DEVICE void advance(bool keeps, i32 slot, Refill refill) {
+    await_copies<max(kDepth - 2, 0)>();
+    barrier();
+    const Stage& stage = shared().stages[now];
+    const Step* steps = shared().steps[now];
+    typename E::Operand x;
+    x.template read<true>(stage[0]);
+    // One field or another of each step, without a choice for each.
+    const float* const fields = !reverse ? &steps->weight : E::kFine ? &steps->log : &steps->extra;
+    const auto left = weighted<E>(x, reinterpret_cast<const Field*>(fields), [&](const Field& field) {
+      return E::kFine && reverse ? exp2_fast(field.value) : field.value;
+    });
+    if (keeps) {
+      typename E::Operand rounded;
+      rounded.set(state.value);
+      rounded.write(shared().outgoing);
+    }
+    state.scale(chunk_decay<E>(steps));
+    state.template add_product<false>(left, stage[1]);
+    if constexpr (kDepth > 1) refill();
+    if (keeps) keep(slot);
+    spare = now, now = now + 1 == kDepth ? 0 : now + 1;
+    E::template await<0>();
+    state.receive();
   }
 
   // Makes the state that on the near side of the chunk.
@@ -140,8 +163,8 @@ class States {
     }
   }
 
-  AM_DEVICE void keep(const Chunk& chunk) const {
-    u8* to = first_kept + chunk.slot * (4 * p.kept.tiles.stride[0]);
+  AM_DEVICE void keep(i32 slot) const {
+    u8* to = first_kept + slot * (4 * p.kept.tiles.stride[0]);
     const u8* from = reinterpret_cast<const u8*>(&shared().outgoing);
     wave_barrier();
     each_run_of_strip<E>([&](int at) { store_packed(reinterpret_cast<u32*>(to + at), load_packed<4>(reinterpret_cast<const u32*>(from + at))); });
@@ -162,7 +185,7 @@ class States {
   const Step* const all_steps = row.steps(head);
   u8* const first_kept = kept_tile(p.kept, reverse, 0, slab_head.remainder * p.p_tiles.value + tile.remainder, n.remainder);
   const i32 segment_length = segment_start(1);
-  i32 first = 0, count = 0, segment = 0;
+  i32 first = 0, count = 0, segment = 0, now = 0, spare = kDepth - 1;
   Sums<E> state;
 };
 

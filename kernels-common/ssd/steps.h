@@ -1,6 +1,7 @@
 // The work on scalars, before and after the products. 32 lanes take one chunk of one head.
 #pragma once
 
+#include "elements.h"
 #include "schedule.h"
 
 namespace am::ssd {
@@ -50,8 +51,13 @@ struct StepLane {
     return chunk.start + thread_index() % kStepLanes * kLaneTokens + i;
   }
 
-  AM_DEVICE float biased(i32 row, i32 token) const {
-    return load(in.dt, in.dt.offset(row, token, head)) + load_or(in.dt_bias, in.dt_bias.offset(head), 0.0f);
+  // dt plus its bias for the lane's tokens. All the loads start before any is waited for.
+  AM_DEVICE void read_biased(float* to, i32 row, const Chunk& chunk, const Own& bias) const {
+    u32 words[kLaneTokens] = {};
+    const u32 used = bits_within(token(chunk, 0), 0, kLaneTokens, 0, chunk.start + chunk.used());
+    fetch_elements<kLaneTokens>(words, in.dt, in.dt.offset(row, token(chunk, 0), head), in.dt.stride[1], used);
+    widen_elements<kLaneTokens>(to, in.dt.dtype, words);
+    AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) to[i] += bias.value();
   }
 
   AM_DEVICE float activated(float biased) const { return in.softplus ? softplus(biased) : biased; }
@@ -81,15 +87,17 @@ AM_DEVICE void prepare(const SsdPrepareParams& p, u32 block) {
   }
   const StepLane lane(p.steps, block);
   const Row row{p.steps.layout, i32(lane.turn.quotient)};
-  const double rate = double(load(p.steps.a, p.steps.a.offset(lane.head))) * 1.4426950408889634;
+  const Own a(p.steps.a, lane.head), bias(p.steps.dt_bias, lane.head);
   AM_NO_UNROLL for (i32 k = lane.turn.remainder; k < row.count; k += p.steps.turns.value) {
     const Chunk chunk = row[k];
     float sizes[kLaneTokens];
+    lane.read_biased(sizes, row.index, chunk, bias);
+    const double rate = a.value() * 1.4426950408889634;
     // Differences of these sums are exponents, so they need more digits than the sums suggest.
     double logs[kLaneTokens], own = 0.0;
     AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) {
       const bool is_used = lane.token(chunk, i) < chunk.start + chunk.used();
-      sizes[i] = is_used ? lane.clamped(lane.activated(lane.biased(row.index, lane.token(chunk, i)))) : 0.0f;
+      sizes[i] = is_used ? lane.clamped(lane.activated(sizes[i])) : 0.0f;
       logs[i] = own += is_used ? rate * sizes[i] : 0.0;
     }
     const double before = sum_of_others<1>(own), total = from_lane(before + own, kStepLanes - 1);
@@ -107,21 +115,26 @@ AM_DEVICE void finish(const SsdFinishParams& p, u32 block) {
   const StepLane lane(p.steps, block);
   const SsdLayout& layout = p.steps.layout;
   const Row row{layout, i32(lane.turn.quotient)};
-  const float a = load(p.steps.a, p.steps.a.offset(lane.head));
+  const Own a(p.steps.a, lane.head), bias(p.steps.dt_bias, lane.head);
   float da = 0.0f, dbias = 0.0f, dd = 0.0f;
   AM_NO_UNROLL for (i32 k = lane.turn.remainder; k < row.count; k += p.steps.turns.value) {
     const Chunk chunk = row[k];
+    const auto findings = [&](i32 part, int i) {
+      return p.findings.as<Findings>()[p.findings.offset(part, row.index, lane.head) / 4 + lane.token(chunk, i)];
+    };
     Findings found[kLaneTokens] = {};
+    AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) {
+      if (lane.token(chunk, i) < chunk.start + chunk.used()) found[i] = findings(0, i);
+    }
+    float biased[kLaneTokens];
+    lane.read_biased(biased, row.index, chunk, bias);
     float sizes[kLaneTokens] = {}, slopes[kLaneTokens] = {}, own_back = 0.0f, own_on = 0.0f;
     AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) {
-      const i32 token = lane.token(chunk, i);
-      if (token >= chunk.start + chunk.used()) continue;
-      const float biased = lane.biased(row.index, token), step = lane.activated(biased);
+      if (lane.token(chunk, i) >= chunk.start + chunk.used()) continue;
+      const float step = lane.activated(biased[i]);
       sizes[i] = lane.clamped(step);
-      slopes[i] = step < p.steps.least || step > p.steps.most ? 0.0f : p.steps.softplus ? sigmoid(biased) : 1.0f;
-      AM_NO_UNROLL for (i32 part = 0; part < p.parts; ++part) {
-        found[i].add(p.findings.as<Findings>()[p.findings.offset(part, row.index, lane.head) / 4 + token]);
-      }
+      slopes[i] = step < p.steps.least || step > p.steps.most ? 0.0f : p.steps.softplus ? sigmoid(biased[i]) : 1.0f;
+      AM_NO_UNROLL for (i32 part = 1; part < p.parts; ++part) found[i].add(findings(part, i));
       own_back += found[i].to_earlier;
       own_on += found[i].through_end * sizes[i];
     }
@@ -131,7 +144,7 @@ AM_DEVICE void finish(const SsdFinishParams& p, u32 block) {
       const i32 token = lane.token(chunk, i);
       const float dlog = dlogs[i] + on;
       on += found[i].through_end * sizes[i];
-      const float ddt = slopes[i] == 0.0f ? 0.0f : slopes[i] * fma(a, dlog, found[i].through_end + found[i].within);
+      const float ddt = slopes[i] == 0.0f ? 0.0f : slopes[i] * fma(a.value(), dlog, found[i].through_end + found[i].within);
       if (token < chunk.start + chunk.used()) da = fma(sizes[i], dlog, da);
       dbias += ddt;
       dd += found[i].skip;

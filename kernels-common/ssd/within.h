@@ -10,18 +10,19 @@ template <class E>
 struct Within {
   static AM_DEVICE void work(const Strip<E>& strip, bool is_first, Sums<E>* held) {
     const SsdBackwardParams& p = strip.p;
-    const bool has_one_skip = p.d.present() && p.d.stride[3] == 0 && strip.chunk.used() > 0;
-    const float skip = has_one_skip ? load(p.d, p.d.offset(0, strip.head)) : 0.0f;
     if (is_first) by_state_tile(strip, held[1], [&](int n) { return &strip.c(n); });
     Sums<E> x_dy, dx;
     x_dy.template set_products<true>(&strip.x(), &strip.dy());
     Step rows[E::kRows];
-    float to_end[E::kRows];
-    AM_UNROLL for (int r = 0; r < E::kRows; ++r) rows[r] = strip.steps[E::row(r)], to_end[r] = strip.to_end(rows[r]);
+    AM_UNROLL for (int r = 0; r < E::kRows; ++r) rows[r] = strip.steps[E::row(r)];
     E::template await<0>();
     x_dy.receive();
     Paths paths = follow(strip, rows, x_dy, held[1], held[0]);
+    u32 skip_bits = 0;
+    fetch_elements<1>(&skip_bits, p.d, p.d.offset(0, strip.head), 0, p.d.present() && p.d.stride[3] == 0 && strip.chunk.used() > 0);
     note(strip, rows, paths);
+    float to_end[E::kRows];
+    AM_UNROLL for (int r = 0; r < E::kRows; ++r) to_end[r] = strip.to_end(rows[r]);
     by_state_tile(strip, dx, [&](int n) { return &strip.after(n); });
     AM_UNROLL for (int i = 0; i < E::kValues; ++i) dx[i] *= to_end[E::slot(i)];
     dx.template add_product<false>(paths.mixing, strip.dy());
@@ -31,6 +32,8 @@ struct Within {
     dx.receive();
     AM_UNROLL for (int i = 0; i < E::kValues; ++i) dx[i] *= rows[E::slot(i)].size;
     if (p.is_first) {
+      float skip;
+      widen_elements<1>(&skip, p.d.dtype, &skip_bits);
       AM_UNROLL for (int i = 0; i < E::kValues; ++i) dx[i] = fma(skip, dy[i], dx[i]);
     }
     if (!p.is_first || p.dd.present()) add_the_rest(strip, dy, dx);

@@ -45,7 +45,7 @@ const fn kernel(name: &'static str, function: &'static str, min_blocks: u32) -> 
 
 /// The kernel that summarises chunks, and the one that makes the gradients.
 static USUAL: [Kernel; 2] = [
-    kernel("scan_summary", "scan::backward<float, false, true>", 4),
+    kernel("scan_summary", "scan::backward<float, false, true>", 5),
     kernel("scan_backward", "scan::backward<float, false, false>", 2),
 ];
 static CONSTANT: [Kernel; 2] = [

@@ -49,7 +49,7 @@ const fn kernel(name: &'static str, function: &'static str, min_blocks: u32) -> 
     Kernel::new::<ScanForwardParams>(name, function, THREADS as u32, min_blocks)
 }
 
-static WIDE: Kernel = kernel("scan_forward_4", "scan::forward<float, 4, false>", 3);
+static WIDE: Kernel = kernel("scan_forward_4", "scan::forward<float, 4, false>", 4);
 static MIDDLE: Kernel = kernel("scan_forward_16", "scan::forward<float, 16, false>", 4);
 static LONG: Kernel = kernel("scan_forward_32", "scan::forward<float, 32, false>", 3);
 static CONSTANT: Kernel = kernel("scan_forward_constant", "scan::forward<float, 16, true>", 3);

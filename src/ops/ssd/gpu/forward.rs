@@ -118,11 +118,17 @@ pub fn walks(
     let layout = steps.layout_for(engine, &tokens);
     let stage = (1 + 2 * held) * engine.tile_bytes + engine.size * RECORD;
     let overlaps = layout.copyable && copies_in_background(device) && !engine.is_fine();
-    let two_fit = engine.wide_bytes + 2 * stage <= device.shared_per_block;
-    let stages = super::knob("K_STAGES").unwrap_or(if overlaps && two_fit { 2 } else { 1 }); // KNOB
-    let shared = engine.wide_bytes + stages * stage;
-    let resident = (device.shared_per_unit / shared).clamp(1, 8);
+    let bytes = |stages: usize| engine.wide_bytes + stages * stage;
+    let mut stages = if overlaps && bytes(2) <= device.shared_per_block { 2 } else { 1 };
+    let resident = (device.shared_per_unit / bytes(stages)).clamp(1, 8);
     let segments = segments(inputs, engine, steps.turns, resident, device);
+    let blocks = batch * segments * nheads * p_tiles;
+    let is_alone = blocks <= device.compute_units as usize;
+    if overlaps && is_alone && bytes(3) <= device.shared_per_block {
+        stages = 3;
+    }
+    let stages = super::knob("K_STAGES").unwrap_or(stages); // KNOB
+    let shared = bytes(stages);
 
     let mut launches = Vec::new();
     let threads = engine.threads(device);
@@ -169,7 +175,6 @@ pub fn walks(
     for pass in 0..passes {
         params.first_state = (pass * held * engine.size) as i32;
         (params.emit.is_first, params.emit.is_last) = (pass == 0, pass + 1 == passes);
-        let blocks = batch * segments * nheads * p_tiles;
         launches.push(Launch::new(&FORWARD_UNIT, kernel, blocks, threads, shared, &params)?);
     }
     Ok(launches)
