@@ -12,7 +12,6 @@
 #include "pool.h"
 #include "tokens.h"
 
-#define HOT AM_NO_UNROLL
 namespace am::scan {
 
 // GENERAL allows a constant B or C.
@@ -155,7 +154,7 @@ class Forward {
     Begun begun;
     advance<false, true>(first - 1, row - Rows::kPitch, record - 1, begun, steps);
     const i32 last = first + count - 1;
-    HOT for (i32 n = first; n < last; ++n, ++record, ++kept, row += Rows::kPitch) {
+    AM_NO_UNROLL for (i32 n = first; n < last; ++n, ++record, ++kept, row += Rows::kPitch) {
       const Number entered = advance<true, true>(n, row, record, begun, steps);
       if (keeps) *kept = entered;
     }
