@@ -29,7 +29,9 @@ AM_DEVICE i32 wave_min(i32 value) {
 // An offset that falls counts as the highest of the 256 before it, so ranges do not overlap. The
 // limit keeps the work linear; beyond it bad offsets give bad results, but still within bounds.
 AM_DEVICE Range packed_range(const View<1>& offsets, i32 count, i32 index, i64 total) {
-  const auto at = [&](i32 i) { return min(max(load_index(offsets, offsets.offset(i)), i64(0)), total); };
+  const auto at = [&](i32 i) {
+    return min(max(load_index(offsets, offsets.offset(i)), i64(0)), total);
+  };
   const i32 own = index < count ? index : index == count ? 0 : count;
   const i64 given = uniform_wide(at(own)), next = uniform_wide(at(min(own + 1, count)));
   i32 lowest = 0;

@@ -33,7 +33,8 @@ AM_DEVICE void write_block(Tile& tile, int row, int column, const u32* words) {
   if constexpr (instruction::kStoresMatrices) {
     const int low = lane() & 8, high = lane() / 2 & 8;
     row += lane() % 8 + (TRANSPOSED ? high : low);
-    instruction::store_matrices<TRANSPOSED>(tile.at(row, column + (TRANSPOSED ? low : high)), words);
+    instruction::store_matrices<TRANSPOSED>(tile.at(row, column + (TRANSPOSED ? low : high)),
+                                            words);
   } else {
     AM_UNROLL for (int i = 0; i < kBlockValues; i += TRANSPOSED ? 1 : 2) {
       const int own = lane_row(row_slot(i)), along = lane_column() + column_step(i);
@@ -50,7 +51,9 @@ struct Factor {
   u32 words[kBlockWords];
 };
 
-AM_DEVICE Factor left_factor(const u32* words) { return {{words[0], words[1], words[2], words[3]}}; }
+AM_DEVICE Factor left_factor(const u32* words) {
+  return {{words[0], words[1], words[2], words[3]}};
+}
 
 template <bool TRANSPOSED>
 AM_DEVICE Factor right_factor(const Tile& tile, int row, int column) {

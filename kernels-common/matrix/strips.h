@@ -23,8 +23,8 @@ AM_DEVICE void settle(u32*) {}
 AM_DEVICE void publish_tiles() {}
 
 template <int DTYPE, bool TRANSPOSED>
-AM_DEVICE void multiply_step(
-    float* sums, const Factor* left, int parts, const Tile& right, int inner) {
+AM_DEVICE void multiply_step(float* sums, const Factor* left, int parts, const Tile& right,
+                             int inner) {
   AM_UNROLL for (int outer = 0; outer < kBlocks; ++outer) {
     const int row = (TRANSPOSED ? outer : inner) * kBlockSize;
     const int column = (TRANSPOSED ? inner : outer) * kBlockSize;
@@ -52,7 +52,8 @@ AM_DEVICE void multiply_strip(float* sums, bool overwrite, const u32* left, cons
 
 // The same with the left factor in a tile, where this wave's strip starts at `row`.
 template <int DTYPE, bool TRANSPOSED>
-AM_DEVICE void multiply_tiles(float* sums, bool overwrite, const Tile& left, int row, const Tile& right) {
+AM_DEVICE void multiply_tiles(float* sums, bool overwrite, const Tile& left, int row,
+                              const Tile& right) {
   AM_UNROLL for (int i = 0; i < kBlocks * kBlockValues; ++i) sums[i] = overwrite ? 0.0f : sums[i];
   AM_UNROLL for (int inner = 0; inner < kBlocks; ++inner) {
     u32 words[kBlockWords];

@@ -23,7 +23,11 @@ template <class Number, int CHANNELS>
 class Records {
  public:
   AM_DEVICE Records(const ScanBackwardParams& p, const Channels& channels, i32 worker)
-      : p(p), in(p.inputs), worker(worker), own(u32(afresh(thread_index())) % CHANNELS), exists(own < channels.count),
+      : p(p),
+        in(p.inputs),
+        worker(worker),
+        own(u32(afresh(thread_index())) % CHANNELS),
+        exists(own < channels.count),
         channel(channels.first + own) {}
 
   static AM_DEVICE Record<Number>* all() { return shared_memory<Record<Number>>(); }
@@ -44,7 +48,8 @@ class Records {
           if (first + i >= in.dstate) continue;
           rates[i] = rate(first + i);
           if (!p.dend_states.present()) continue;
-          adjoint[i] = conjugate(load_number<Number>(p.dend_states, p.dend_states.offset(sequence, channel, first + i)));
+          adjoint[i] = conjugate(load_number<Number>(
+              p.dend_states, p.dend_states.offset(sequence, channel, first + i)));
         }
         AM_NO_UNROLL for (i32 later = p.chunks.value - 1; later > chunk; later -= kChunksInFlight) {
           pass_through(sequence * p.chunks.value + later, later - chunk, first, rates, adjoint);
@@ -65,16 +70,19 @@ class Records {
     States states;
     if (SUMMARISE || !exists || tile.restarts || at_start) return states;
     const Number* from = checkpoint(tile.row, tile.base) + first;
-    each_own_quad(min(in.state_block, in.dstate - first), [&](int k, i32 n) { load_run<4>(states.value + k, from + n); });
+    each_own_quad(min(in.state_block, in.dstate - first),
+                  [&](int k, i32 n) { load_run<4>(states.value + k, from + n); });
     return states;
   }
 
   // `start` is the sequence whose start state precedes the tile, or negative.
   template <bool SUMMARISE>
-  AM_DEVICE void load(i32 first, i32 count, const States& states, bool from_rest, bool cut, i32 start) const {
+  AM_DEVICE void load(i32 first, i32 count, const States& states, bool from_rest, bool cut,
+                      i32 start) const {
     if constexpr (!SUMMARISE) {
       each_own_quad(count, [&](int k, i32 n) {
-        AM_UNROLL for (int i = 0; i < 4; ++i) all()[(n + i) * CHANNELS + own].state = states.value[k + i];
+        AM_UNROLL for (int i = 0; i < 4; ++i)
+          all()[(n + i) * CHANNELS + own].state = states.value[k + i];
       });
     }
     if (!from_rest && !cut && start < 0) return;
@@ -87,7 +95,8 @@ class Records {
       }
       AM_UNROLL for (int i = 0; i < 4; ++i, record += CHANNELS) {
         if (!SUMMARISE && start >= 0 && exists && n + i < in.dstate) {
-          record->state = load_number<Number>(p.start_states, p.start_states.offset(start, channel, n + i));
+          record->state =
+              load_number<Number>(p.start_states, p.start_states.offset(start, channel, n + i));
         }
         if (from_rest) record->rate = rates[i], record->adjoint = adjoints[i], record->da = {};
         if (cut) record->adjoint = {};
@@ -104,11 +113,13 @@ class Records {
         const Record<Number> record = all()[(n + i - first) * CHANNELS + own];
         adjoints[i] = record.adjoint;
         if (SUMMARISE || n + i >= in.dstate) continue;
-        sums[i] = conjugate(record.da) + load_number<Number>(p.da, p.da.offset(worker, channel, n + i));
+        sums[i] =
+            conjugate(record.da) + load_number<Number>(p.da, p.da.offset(worker, channel, n + i));
       }
       store_run<4>(resting(n), adjoints);
       AM_UNROLL for (int i = 0; i < 4; ++i) {
-        if (!SUMMARISE && n + i < in.dstate) store_number(p.da, p.da.offset(worker, channel, n + i), sums[i]);
+        if (!SUMMARISE && n + i < in.dstate)
+          store_number(p.da, p.da.offset(worker, channel, n + i), sums[i]);
       }
     });
   }
@@ -122,13 +133,15 @@ class Records {
         if (cut) *resting(n) = {};
       } else {
         const Number adjoint = choose(cut, Number{}, *resting(n));
-        store_number(p.dstart_states, p.dstart_states.offset(sequence, channel, n), conjugate(adjoint));
+        store_number(p.dstart_states, p.dstart_states.offset(sequence, channel, n),
+                     conjugate(adjoint));
       }
     });
   }
 
   AM_DEVICE void prefetch_before(const Tile& tile) const {
-    if (exists && tile.base > kCheckpointSteps) am::prefetch(checkpoint(tile.row, tile.base - kCheckpointSteps));
+    if (exists && tile.base > kCheckpointSteps)
+      am::prefetch(checkpoint(tile.row, tile.base - kCheckpointSteps));
   }
 
  private:
@@ -136,7 +149,8 @@ class Records {
 
   template <class Visit>
   static AM_DEVICE void each_quad(i32 first, i32 count, Visit visit) {
-    AM_NO_UNROLL for (i32 n = u32(afresh(thread_index())) / CHANNELS * 4; n < count; n += kThreads / CHANNELS * 4) {
+    AM_NO_UNROLL for (i32 n = u32(afresh(thread_index())) / CHANNELS * 4; n < count;
+                      n += kThreads / CHANNELS * 4) {
       visit(first + n);
     }
   }
@@ -158,7 +172,8 @@ class Records {
   }
 
   // Takes the adjoints through job `last` and the jobs before it, `count` at most.
-  AM_DEVICE void pass_through(i32 last, i32 count, i32 n, const Number* rates, Number* adjoint) const {
+  AM_DEVICE void pass_through(i32 last, i32 count, i32 n, const Number* rates,
+                              Number* adjoint) const {
     Number added[kChunksInFlight][4];
     Packed<float, 2> spans[kChunksInFlight];
     AM_UNROLL for (int k = 0; k < kChunksInFlight; ++k) {
@@ -180,8 +195,12 @@ class Records {
     return reinterpret_cast<Number*>(view.template as<float>() + offset);
   }
 
-  AM_DEVICE Number rate(i32 n) const { return to_rate(load_number<Number>(in.a, in.a.offset(channel, n))); }
-  AM_DEVICE Number* resting(i32 n) const { return numbers(p.adjoints, p.adjoints.offset(worker, channel)) + n; }
+  AM_DEVICE Number rate(i32 n) const {
+    return to_rate(load_number<Number>(in.a, in.a.offset(channel, n)));
+  }
+  AM_DEVICE Number* resting(i32 n) const {
+    return numbers(p.adjoints, p.adjoints.offset(worker, channel)) + n;
+  }
 
   AM_DEVICE const Number* checkpoint(i32 row, i32 step) const {
     return numbers(p.checkpoints, p.checkpoints.offset(row, step / kCheckpointSteps - 1, channel));

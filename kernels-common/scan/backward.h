@@ -16,7 +16,8 @@ namespace am::scan {
 
 // softplus'(x), from step = softplus(x). The series keeps the digits of a small step.
 AM_DEVICE float softplus_slope(float step) {
-  const float series = fma(fma(fma(fma(step, 1.0f / 120, -1.0f / 24), step, 1.0f / 6), step, -0.5f), step, 1.0f);
+  const float series =
+      fma(fma(fma(fma(step, 1.0f / 120, -1.0f / 24), step, 1.0f / 6), step, -0.5f), step, 1.0f);
   return step < 0.2f ? series * step : 1.0f - exp_fast(-step);
 }
 
@@ -26,7 +27,10 @@ template <class Number, bool GENERAL, bool SUMMARISE>
 class Backward {
  public:
   AM_DEVICE Backward(const ScanBackwardParams& p, u32 channel_block, i32 worker)
-      : p(p), in(p.inputs), channels(channels_of<kChannels>(p.inputs, channel_block)), worker(worker) {}
+      : p(p),
+        in(p.inputs),
+        channels(channels_of<kChannels>(p.inputs, channel_block)),
+        worker(worker) {}
 
   AM_DEVICE void run() {
     if constexpr (!SUMMARISE) {
@@ -38,7 +42,8 @@ class Backward {
     }
     AM_NO_UNROLL for (i32 job = worker; job < p.jobs; job += p.workers) {
       const Division chunk = divide(job, p.chunks);
-      if (!SUMMARISE || (chunk.remainder > 0 && i32(chunk.quotient) < in.sequences)) walk(chunk.quotient, chunk.remainder);
+      if (!SUMMARISE || (chunk.remainder > 0 && i32(chunk.quotient) < in.sequences))
+        walk(chunk.quotient, chunk.remainder);
     }
     if constexpr (!SUMMARISE) {
       store_channel_sums(p.dd, dd);
@@ -49,7 +54,8 @@ class Backward {
  private:
   enum Output { kDu, kDdelta, kDz, kOut };
   static constexpr int kLanes = 4, kLaneSteps = kCheckpointSteps / kLanes;
-  static constexpr int kOwn = GENERAL ? 1 : 2, kChannels = kOwn * kThreads / kLanes, kEach = kOwn * kLaneSteps;
+  static constexpr int kOwn = GENERAL ? 1 : 2, kChannels = kOwn * kThreads / kLanes,
+                       kEach = kOwn * kLaneSteps;
   using Rows = Coefficients<Number, kLanes, kLaneSteps>;
   using Mover = Tokens<kChannels, kCheckpointSteps, false>;
   using Sums = ChannelSums<kLanes, kLaneSteps * kParts<Number>>;
@@ -69,10 +75,14 @@ class Backward {
   };
 
   AM_DEVICE Records<Number, kChannels> records() const { return {p, channels, worker}; }
-  AM_DEVICE float* rows() const { return reinterpret_cast<float*>(records().all() + in.state_block * kChannels); }
+  AM_DEVICE float* rows() const {
+    return reinterpret_cast<float*>(records().all() + in.state_block * kChannels);
+  }
   AM_DEVICE float* room() const { return rows() + in.state_block * Rows::kPitch; }
   AM_DEVICE i32 own(int j) const { return lane.channel + j * kChannels / 2; }
-  AM_DEVICE i32 channel(int j) const { return channels.first + min(afresh(own(j)), channels.count - 1); }
+  AM_DEVICE i32 channel(int j) const {
+    return channels.first + min(afresh(own(j)), channels.count - 1);
+  }
   AM_DEVICE bool speaks_for(int j) const { return lane.time == 0 && own(j) < channels.count; }
 
   AM_DEVICE Mover mover_of(const Tile& tile) const {
@@ -83,10 +93,12 @@ class Backward {
   AM_DEVICE Range chunk_of(const Range& whole, i32 sequence, i32 chunk) const {
     if (p.chunks.value == 1) return whole;
     const i32 step = Cursor(in, sequence, whole.begin, whole.begin).step_in_row();
-    if (step + whole.end - whole.begin > in.seqlen) return {chunk == 0 ? whole.begin : whole.end, whole.end};
+    if (step + whole.end - whole.begin > in.seqlen)
+      return {chunk == 0 ? whole.begin : whole.end, whole.end};
     const i64 origin = whole.begin - step % kCheckpointSteps;
     const u32 tiles = ceil_div(u32(whole.end - origin), u32(kCheckpointSteps));
-    const i64 length = i64(divide(tiles + p.chunks.value - 1, p.chunks).quotient) * kCheckpointSteps;
+    const i64 length =
+        i64(divide(tiles + p.chunks.value - 1, p.chunks).quotient) * kCheckpointSteps;
     const auto bound = [&](i32 k) { return min(max(origin + k * length, whole.begin), whole.end); };
     return {bound(chunk), bound(chunk + 1)};
   }
@@ -113,13 +125,15 @@ class Backward {
       for (i32 first = 0; first < in.dstate;) {
         const i32 count = min(in.state_block, in.dstate - first);
         const bool from_rest = !resident || is_first, is_cut = cut || tile.padding;
-        records().template load<SUMMARISE>(first, count, states, from_rest, is_cut, at_start && !tile.restarts ? start : -1);
+        records().template load<SUMMARISE>(first, count, states, from_rest, is_cut,
+                                           at_start && !tile.restarts ? start : -1);
         staging.fill(first, count);
         barrier();
         scan_states(first, count, steps);
         barrier();
         if constexpr (!SUMMARISE) Sums::store(p, channels, tile, first, count, room());
-        if (!resident || cursor.position == range.begin) records().template rest<SUMMARISE>(first, count);
+        if (!resident || cursor.position == range.begin)
+          records().template rest<SUMMARISE>(first, count);
         first += count;
         if (first == in.dstate) break;
         staging.request(first);
@@ -137,7 +151,8 @@ class Backward {
     if constexpr (SUMMARISE) {
       AM_UNROLL for (int j = 0; j < kOwn; ++j) {
         const Packed<float, 2> summary = {{span[j], float(ever_cut)}};
-        if (speaks_for(j)) store_packed(p.spans.as<float>() + p.spans.offset(worker, channel(j)), summary);
+        if (speaks_for(j))
+          store_packed(p.spans.as<float>() + p.spans.offset(worker, channel(j)), summary);
       }
     }
   }
@@ -148,9 +163,11 @@ class Backward {
     float tokens[4][kEach];
     mover.template read<kDelta, 4>(tokens);
     mover.prefetch(kDelta, kDout + 1, -kCheckpointSteps);
-    const float bias[] = {biases[0].value(), biases[1].value()}, skip[] = {skips[0].value(), skips[1].value()};
+    const float bias[] = {biases[0].value(), biases[1].value()},
+                skip[] = {skips[0].value(), skips[1].value()};
 
-    AM_UNROLL for (int i = 0; i < kEach; ++i) steps.step[i] = tokens[kDelta][i] + bias[i / kLaneSteps];
+    AM_UNROLL for (int i = 0; i < kEach; ++i)
+      steps.step[i] = tokens[kDelta][i] + bias[i / kLaneSteps];
     if (in.softplus) {
       AM_UNROLL for (int i = 0; i < kEach; ++i) steps.step[i] = softplus(steps.step[i]);
     }
@@ -172,14 +189,16 @@ class Backward {
     }
     if constexpr (SUMMARISE) accumulate(steps);
     // Or the compiler would add them up again for every state.
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) steps.sum[j] = bit_cast<float>(afresh(bit_cast<i32>(steps.sum[j])));
+    AM_UNROLL for (int j = 0; j < kOwn; ++j)
+      steps.sum[j] = bit_cast<float>(afresh(bit_cast<i32>(steps.sum[j])));
   }
 
   // Makes each step the sum of the tile's steps through it, and `sum` that of them all.
   AM_DEVICE void accumulate(Steps& steps) const {
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
       float before = entering<kLanes>(lane.time, 0.0f, 1.0f, steps.sum[j]);
-      AM_UNROLL for (int i = j * kLaneSteps; i < (j + 1) * kLaneSteps; ++i) steps.step[i] = before += steps.step[i];
+      AM_UNROLL for (int i = j * kLaneSteps; i < (j + 1) * kLaneSteps; ++i)
+        steps.step[i] = before += steps.step[i];
       steps.sum[j] = sum_over_time<kLanes>(steps.sum[j]);
     }
   }
@@ -194,7 +213,8 @@ class Backward {
         added[j] = mad(decay(own.rate, steps.step[at]), c[i] * steps.dy[at], added[j]);
       }
     }
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) added[j] = through[j] + sum_over_time<kLanes>(added[j]);
+    AM_UNROLL for (int j = 0; j < kOwn; ++j)
+      added[j] = through[j] + sum_over_time<kLanes>(added[j]);
     wave_barrier();
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
       if (lane.time == 0) record[j * kChannels / 2].adjoint = added[j];
@@ -205,18 +225,21 @@ class Backward {
     const float* row = rows() + 4 * afresh(lane.time);
     Record<Number>* record = records().all() + afresh(lane.channel);
     float* sums = Sums::place(room(), afresh(lane.time));
-    AM_NO_UNROLL for (i32 n = first; n < first + count; ++n, row += Rows::kPitch, record += kChannels, sums += Sums::kPitch) {
+    AM_NO_UNROLL for (i32 n = first; n < first + count;
+                      ++n, row += Rows::kPitch, record += kChannels, sums += Sums::kPitch) {
       scan_state(n, row, record, sums, steps);
     }
   }
 
-  AM_DEVICE void scan_state(i32 n, const float* row, Record<Number>* record, float* channel_sums, Steps& steps) const {
+  AM_DEVICE void scan_state(i32 n, const float* row, Record<Number>* record, float* channel_sums,
+                            Steps& steps) const {
     Number b[kLaneSteps], c[kLaneSteps];
     if constexpr (!SUMMARISE) Rows::read(b, row);
     Rows::read(c, row + Rows::kOfC);
     if constexpr (GENERAL) {
       const Number b_factor = load_factor<Number>(in.b_constant, channel(0), n);
-      const Number c_factor = load_factor<Number>(in.c_constant, channel(0), n) * float(kParts<Number>);
+      const Number c_factor =
+          load_factor<Number>(in.c_constant, channel(0), n) * float(kParts<Number>);
       AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
         if constexpr (!SUMMARISE) b[i] = b[i] * b_factor;
         c[i] = c[i] * c_factor;
@@ -224,17 +247,21 @@ class Backward {
     }
     if constexpr (SUMMARISE) return summarise(record, c, steps);
     Begun begun[kOwn];
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) begin(j, record[j * kChannels / 2], b, c, steps, begun[j]);
+    AM_UNROLL for (int j = 0; j < kOwn; ++j)
+      begin(j, record[j * kChannels / 2], b, c, steps, begun[j]);
     // Taking the scans in turn lets each one's shuffles travel while the others' are issued.
     AM_UNROLL for (int i = 1; i < kLanes; ++i) {
-      AM_UNROLL for (int j = 0; j < kOwn; ++j) begun[j].on.pass(lane.time), begun[j].back.pass(lane.time);
+      AM_UNROLL for (int j = 0; j < kOwn; ++j)
+        begun[j].on.pass(lane.time), begun[j].back.pass(lane.time);
     }
     // dB for each step, then dC.
     Number sums[2 * kLaneSteps], adjoints[kOwn], das[kOwn];
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) finish(j, begun[j], b, c, steps, sums, adjoints[j], das[j]);
+    AM_UNROLL for (int j = 0; j < kOwn; ++j)
+      finish(j, begun[j], b, c, steps, sums, adjoints[j], das[j]);
     AM_UNROLL for (int j = 0; j < kOwn; ++j) das[j] = begun[j].da + sum_over_time<kLanes>(das[j]);
     if constexpr (GENERAL) {
-      AM_UNROLL for (int i = kLaneSteps; i < 2 * kLaneSteps; ++i) sums[i] = sums[i] * float(kParts<Number>);
+      AM_UNROLL for (int i = kLaneSteps; i < 2 * kLaneSteps; ++i)
+        sums[i] = sums[i] * float(kParts<Number>);
       add_to_constant(p.db_constant, n, sums);
       add_to_constant(p.dc_constant, n, sums + kLaneSteps);
     }
@@ -242,13 +269,16 @@ class Backward {
     Sums::add_lanes(channel_sums, floats.value);
     wave_barrier();
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      if (lane.time == 0) record[j * kChannels / 2].adjoint = adjoints[j], record[j * kChannels / 2].da = das[j];
+      if (lane.time == 0)
+        record[j * kChannels / 2].adjoint = adjoints[j], record[j * kChannels / 2].da = das[j];
     }
   }
 
   // Scans one state of channel `j` through the lane's steps from zero, both ways.
-  AM_DEVICE void begin(int j, const Record<Number> record, const Number* b, const Number* c, const Steps& steps, Begun& begun) const {
-    const float *step = steps.step + j * kLaneSteps, *input = steps.input + j * kLaneSteps, *dy = steps.dy + j * kLaneSteps;
+  AM_DEVICE void begin(int j, const Record<Number> record, const Number* b, const Number* c,
+                       const Steps& steps, Begun& begun) const {
+    const float *step = steps.step + j * kLaneSteps, *input = steps.input + j * kLaneSteps,
+                *dy = steps.dy + j * kLaneSteps;
     const Number through = decay(record.rate, steps.sum[j]);
     Number alone;
     AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
@@ -265,7 +295,8 @@ class Backward {
   }
 
   // `adjoint` becomes that before the lane's steps.
-  AM_DEVICE void finish(int j, Begun& begun, const Number* b, const Number* c, Steps& steps, Number* sums, Number& adjoint, Number& da) const {
+  AM_DEVICE void finish(int j, Begun& begun, const Number* b, const Number* c, Steps& steps,
+                        Number* sums, Number& adjoint, Number& da) const {
     const int at = j * kLaneSteps;
     const float *step = steps.step + at, *input = steps.input + at, *dy = steps.dy + at;
     Number* const states = begun.states;
@@ -273,7 +304,8 @@ class Backward {
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
       states[i + 1] = mad(begun.decays[i], states[i], states[i + 1]);
       steps.y[at + i] = real_mad(c[i], states[i + 1], steps.y[at + i]);
-      sums[kLaneSteps + i] = j == 0 ? states[i + 1] * dy[i] : mad(states[i + 1], dy[i], sums[kLaneSteps + i]);
+      sums[kLaneSteps + i] =
+          j == 0 ? states[i + 1] * dy[i] : mad(states[i + 1], dy[i], sums[kLaneSteps + i]);
     }
     adjoint = begun.back.value, da = {};
     AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
@@ -309,7 +341,8 @@ class Backward {
       outputs[kOut][i] = outputs[kDz][i] = steps.y[i];
     }
     if (in.softplus) {
-      AM_UNROLL for (int i = 0; i < kEach; ++i) outputs[kDdelta][i] *= softplus_slope(steps.step[i]);
+      AM_UNROLL for (int i = 0; i < kEach; ++i)
+        outputs[kDdelta][i] *= softplus_slope(steps.step[i]);
     }
     mover.mask(outputs[kDdelta]);
     AM_UNROLL for (int i = 0; i < kEach; ++i) dbias[i / kLaneSteps] += outputs[kDdelta][i];

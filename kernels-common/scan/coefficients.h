@@ -42,7 +42,8 @@ struct Coefficients {
     const i32 lo = tile.lo * kParts<Number>, hi = tile.used_end() * kParts<Number>;
     const i64 stride = view.stride[2 + kParts<Number>], offset = origin + n * view.stride[2];
     if (!is_direct()) {
-      fetch_elements<8>(fetched.words, view, offset + first * stride, stride, bits_within(first, 0, 8, lo, hi));
+      fetch_elements<8>(fetched.words, view, offset + first * stride, stride,
+                        bits_within(first, 0, 8, lo, hi));
     } else if (first >= lo && first < hi) {
       fetch_run(fetched.words, view, offset + first);
     }
@@ -111,12 +112,14 @@ class Staging {
     }
     const u32 thread = afresh(thread_index()), half = thread / kHalf, run = thread % Rows::kRuns;
     const View<5>& view = half ? in.c : in.b;
-    const i32 n = first + thread % kHalf / Rows::kRuns, last = min(first + in.state_block, in.dstate) - 1;
+    const i32 n = first + thread % kHalf / Rows::kRuns,
+              last = min(first + in.state_block, in.dstate) - 1;
     const u32 group = half ? channels.c_group : channels.b_group;
     const u16* from = view.as<u16>() + view.offset(tile.row, group) + (tile.base + 8 * run);
     const i32 stride = view.stride[2];
     AM_UNROLL for (int i = 0; i < kItems; ++i) {
-      load_run<4>(words + 4 * i, reinterpret_cast<const u32*>(from + i64(min(n + i * kApart, last)) * stride));
+      load_run<4>(words + 4 * i,
+                  reinterpret_cast<const u32*>(from + i64(min(n + i * kApart, last)) * stride));
     }
   }
 
@@ -125,13 +128,15 @@ class Staging {
     const u32 thread = afresh(thread_index());
     if (!is_plain()) return fill_any(thread, first, count);
     const i32 n = thread % kHalf / Rows::kRuns;
-    float* const to = Rows::place(rows + n * Rows::kPitch + thread / kHalf * Rows::kOfC, thread % Rows::kRuns);
+    float* const to =
+        Rows::place(rows + n * Rows::kPitch + thread / kHalf * Rows::kOfC, thread % Rows::kRuns);
     barrier();
     AM_UNROLL for (int i = 0; i < kItems; i += kAtOnce) {
       float values[8 * kAtOnce];
       unpack_halves<8 * kAtOnce>(in.b.dtype, values, words + 4 * i);
       AM_UNROLL for (int k = 0; k < kAtOnce; ++k) {
-        if (n + (i + k) * kApart < count) Rows::put_run(to + (i + k) * kApart * Rows::kPitch, values + 8 * k);
+        if (n + (i + k) * kApart < count)
+          Rows::put_run(to + (i + k) * kApart * Rows::kPitch, values + 8 * k);
       }
     }
   }
@@ -146,8 +151,10 @@ class Staging {
   }
 
   AM_DEVICE void fill_any(u32 thread, i32 first, i32 count) const {
-    const Rows b{in.b, tile, in.b.offset(tile.row, channels.b_group, first, tile.base), count, rows};
-    const Rows c{in.c, tile, in.c.offset(tile.row, channels.c_group, first, tile.base), count, rows + Rows::kOfC};
+    const Rows b{in.b, tile, in.b.offset(tile.row, channels.b_group, first, tile.base), count,
+                 rows};
+    const Rows c{in.c, tile, in.c.offset(tile.row, channels.c_group, first, tile.base), count,
+                 rows + Rows::kOfC};
     AM_NO_UNROLL for (i32 start = 0; start < Rows::items(count); start += kThreads) {
       const auto from_b = b.fetch(start + thread), from_c = c.fetch(start + thread);
       if (start == 0) barrier();

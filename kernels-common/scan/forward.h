@@ -34,13 +34,15 @@ class Forward {
     for (i32 block = 0;; ++block) {
       while (cursor.position < limit) scan(cursor.advance<kSteps>(limit));
       const bool is_last = limit == range.end;
-      if (is_sequence && p.end_states.present()) keep(is_last ? request.end_slot() : request.block_slot(block));
+      if (is_sequence && p.end_states.present())
+        keep(is_last ? request.end_slot() : request.block_slot(block));
       if (is_last) break;
       limit = min(limit + p.pool.block_size, range.end);
     }
     if (is_sequence && p.step_sums.present()) {
       const float total = sum_over_time<LANES>(step_total);
-      if (lane.time == 0 && has_channel()) store(p.step_sums, p.step_sums.offset(job, channel()), total);
+      if (lane.time == 0 && has_channel())
+        store(p.step_sums, p.step_sums.offset(job, channel()), total);
     }
   }
 
@@ -71,7 +73,9 @@ class Forward {
     return {in, channels, tile, lane.channel, lane.time * kLaneSteps, room()};
   }
 
-  AM_DEVICE Number rate(i32 n) const { return to_rate(load_number<Number>(in.a, in.a.offset(channel(), n))); }
+  AM_DEVICE Number rate(i32 n) const {
+    return to_rate(load_number<Number>(in.a, in.a.offset(channel(), n)));
+  }
 
   AM_DEVICE void start(i64 slot) {
     AM_NO_UNROLL for (i32 n = lane.time; n < in.dstate; n += LANES) {
@@ -143,8 +147,8 @@ class Forward {
   // exponentials evenly, and gives each chain of dependent instructions another to hide behind.
   AM_DEVICE void scan_states(const Tile& tile, i32 first, i32 count, Steps& steps) const {
     const i32 time = afresh(lane.time), within = time * kLaneSteps, step = tile.base + within;
-    const bool keeps = p.checkpoints.present() && step % kCheckpointSteps == 0 && step > 0 && within >= tile.lo &&
-                       within < tile.hi && has_channel();
+    const bool keeps = p.checkpoints.present() && step % kCheckpointSteps == 0 && step > 0 &&
+                       within >= tile.lo && within < tile.hi && has_channel();
     // Every second lane may be at a checkpoint. It collects its states behind the rows.
     Number* const collected = reinterpret_cast<Number*>(room() + in.state_block * Rows::kPitch) +
                               (lane.channel * LANES + time) / 2 * (in.state_block + 1);
@@ -173,18 +177,23 @@ class Forward {
   // Adds state `n` to the outputs if FINISH, and returns its value before the lane's first step.
   // Starts on state `n + 1` if BEGIN.
   template <bool FINISH, bool BEGIN>
-  AM_DEVICE Number advance(i32 n, const float* row, Record* record, Begun& begun, Steps& steps) const {
+  AM_DEVICE Number advance(i32 n, const float* row, Record* record, Begun& begun,
+                           Steps& steps) const {
     Number entered = {}, b[kLaneSteps], c[kLaneSteps], next_rate, b_factor, c_factor, carried;
     if constexpr (BEGIN) {
       const Record next = record[1];
       carried = next[0];
-      if constexpr (GENERAL) next_rate = rate(n + 1); else next_rate = next[1];
+      if constexpr (GENERAL)
+        next_rate = rate(n + 1);
+      else
+        next_rate = next[1];
       if constexpr (GENERAL) b_factor = load_factor<Number>(in.b_constant, channel(), n + 1);
       Rows::read(b, row + Rows::kPitch);
     }
     if constexpr (FINISH) {
       entered = entering<LANES>(lane.time, begun.carried, begun.through, begun.alone);
-      if constexpr (GENERAL) c_factor = load_factor<Number>(in.c_constant, channel(), n) * float(kParts<Number>);
+      if constexpr (GENERAL)
+        c_factor = load_factor<Number>(in.c_constant, channel(), n) * float(kParts<Number>);
       Rows::read(c, row + Rows::kOfC);
     }
     Number state = entered;
@@ -212,7 +221,8 @@ class Forward {
   AM_DEVICE void write_outputs(const Mover& mover, const float* output) const {
     if (!p.outputs[kOut].present()) return;
     float values[2][kLaneSteps];
-    AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) values[kOut][i] = values[kUngated][i] = output[i];
+    AM_UNROLL for (int i = 0; i < kLaneSteps; ++i)
+      values[kOut][i] = values[kUngated][i] = output[i];
     if (in.tokens[kZ].present()) {
       float z[1][kLaneSteps];
       mover.template read<kZ, 1>(z);

@@ -54,13 +54,15 @@ AM_DEVICE Number entering(i32 time, Number carried, Number through, Number added
     return relay.value;
   } else {
     added = choose(time == 0, mad(through, carried, added), added);
-    return choose(time == 0, carried, from_earlier<1, LANES>(inclusive_scan<1, LANES>(time, through, added)));
+    return choose(time == 0, carried,
+                  from_earlier<1, LANES>(inclusive_scan<1, LANES>(time, through, added)));
   }
 }
 
 template <int LANES, class Number>
 AM_DEVICE Number sum_over_time(Number value) {
-  return each_part(value, [](float part) { return wave_sum<Lane<LANES>::kWidth, Lane<LANES>::kApart>(part); });
+  return each_part(
+      value, [](float part) { return wave_sum<Lane<LANES>::kWidth, Lane<LANES>::kApart>(part); });
 }
 
 }  // namespace am::scan

@@ -21,14 +21,18 @@ AM_DEVICE Complex operator*(Complex a, Complex b) {
 
 // a * b + c.
 AM_DEVICE float mad(float a, float b, float c) { return fma(a, b, c); }
-AM_DEVICE Complex mad(Complex a, float b, Complex c) { return {fma(a.re, b, c.re), fma(a.im, b, c.im)}; }
+AM_DEVICE Complex mad(Complex a, float b, Complex c) {
+  return {fma(a.re, b, c.re), fma(a.im, b, c.im)};
+}
 AM_DEVICE Complex mad(Complex a, Complex b, Complex c) {
   return {fma(a.re, b.re, fma(-a.im, b.im, c.re)), fma(a.re, b.im, fma(a.im, b.re, c.im))};
 }
 
 // The real part of a * b, plus c.
 AM_DEVICE float real_mad(float a, float b, float c) { return fma(a, b, c); }
-AM_DEVICE float real_mad(Complex a, Complex b, float c) { return fma(a.re, b.re, fma(-a.im, b.im, c)); }
+AM_DEVICE float real_mad(Complex a, Complex b, float c) {
+  return fma(a.re, b.re, fma(-a.im, b.im, c));
+}
 
 AM_DEVICE float conjugate(float a) { return a; }
 AM_DEVICE Complex conjugate(Complex a) { return {a.re, -a.im}; }
@@ -40,9 +44,13 @@ AM_DEVICE Complex choose(bool first, Complex a, Complex b) {
 
 // Applies `move`, a shuffle, to each part.
 template <class Move>
-AM_DEVICE float each_part(float a, Move move) { return move(a); }
+AM_DEVICE float each_part(float a, Move move) {
+  return move(a);
+}
 template <class Move>
-AM_DEVICE Complex each_part(Complex a, Move move) { return {move(a.re), move(a.im)}; }
+AM_DEVICE Complex each_part(Complex a, Move move) {
+  return {move(a.re), move(a.im)};
+}
 
 // A as `decay` takes it: the real part in base 2.
 AM_DEVICE float to_rate(float a) { return a * kLog2e; }
@@ -69,7 +77,8 @@ AM_DEVICE Complex decay(Complex rate, float step) {
   cosine = fma(fma(cosine, s, -0.5f), s, 1.0f);
   const u32 quadrant = bit_cast<u32>(shifted);
   const float size = exp2_fast(rate.re * step);
-  return choose(quadrant & 1, Complex{-sine, cosine}, Complex{cosine, sine}) * (quadrant & 2 ? -size : size);
+  return choose(quadrant & 1, Complex{-sine, cosine}, Complex{cosine, sine}) *
+         (quadrant & 2 ? -size : size);
 }
 
 // One number of a tensor whose last axis is the parts.
@@ -83,7 +92,9 @@ AM_DEVICE Number load_number(const View<N>& view, i64 offset) {
 }
 
 template <int N>
-AM_DEVICE void store_number(const View<N>& view, i64 offset, float value) { store(view, offset, value); }
+AM_DEVICE void store_number(const View<N>& view, i64 offset, float value) {
+  store(view, offset, value);
+}
 
 template <int N>
 AM_DEVICE void store_number(const View<N>& view, i64 offset, Complex value) {

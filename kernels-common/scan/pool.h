@@ -24,7 +24,8 @@ struct Request {
     if (!pool.chunk_offsets.present()) return pool.block_size;
     const i64 before = index == 0 ? -1 : at(pool.last_chunks, index - 1);
     if (before < -1 || before >= pool.chunks - 1) return pool.block_size;
-    const i64 length = i64(u64(at(pool.chunk_offsets, before + 2)) - u64(at(pool.chunk_offsets, before + 1)));
+    const i64 length =
+        i64(u64(at(pool.chunk_offsets, before + 2)) - u64(at(pool.chunk_offsets, before + 1)));
     return length > 0 ? min(length, pool.block_size) : pool.block_size;
   }
 
@@ -37,7 +38,9 @@ struct Request {
 
   AM_DEVICE i64 own(const View<1>& view) const { return at(view, index); }
 
-  static AM_DEVICE i64 at(const View<1>& view, i64 i) { return uniform_wide(load_index(view, view.offset(i))); }
+  static AM_DEVICE i64 at(const View<1>& view, i64 i) {
+    return uniform_wide(load_index(view, view.offset(i)));
+  }
 };
 
 }  // namespace am::scan

@@ -23,10 +23,18 @@ class Tokens {
   static constexpr int kEach = CHANNELS * STEPS / kThreads, kRuns = kEach / 8;
 
   // `channel` and `step` place the lane's first run in the tile.
-  AM_DEVICE Tokens(const ScanInputs& in, const Channels& channels, const Tile& tile, i32 channel, i32 step, void* room)
-      : in(in), channels(channels), tile(tile), channel(afresh(channel)), step(afresh(step)), room(static_cast<u8*>(room)) {}
+  AM_DEVICE Tokens(const ScanInputs& in, const Channels& channels, const Tile& tile, i32 channel,
+                   i32 step, void* room)
+      : in(in),
+        channels(channels),
+        tile(tile),
+        channel(afresh(channel)),
+        step(afresh(step)),
+        room(static_cast<u8*>(room)) {}
 
-  AM_DEVICE bool is_plain() const { return scan::is_plain<STEPS>(in, tile) && channels.count == CHANNELS; }
+  AM_DEVICE bool is_plain() const {
+    return scan::is_plain<STEPS>(in, tile) && channels.count == CHANNELS;
+  }
 
   // The COUNT tokens from FIRST on. What the tile lacks is zero, as is an absent tensor.
   template <int FIRST, int COUNT>
@@ -35,8 +43,10 @@ class Tokens {
       u32 words[COUNT][kEach / 2];
       AM_UNROLL for (int k = 0; k < COUNT; ++k) {
         // Only z can be absent, and its values are then unused.
-        const View<3>& view = in.tokens[FIRST + k == kZ && !in.tokens[kZ].present() ? kU : FIRST + k];
-        AM_UNROLL for (int run = 0; run < kRuns; ++run) load_run<4>(words[k] + 4 * run, plain_address(view, run, 0));
+        const View<3>& view =
+            in.tokens[FIRST + k == kZ && !in.tokens[kZ].present() ? kU : FIRST + k];
+        AM_UNROLL for (int run = 0; run < kRuns; ++run)
+          load_run<4>(words[k] + 4 * run, plain_address(view, run, 0));
       }
       return unpack_halves<COUNT * kEach>(in.tokens[kU].dtype, to[0], words[0]);
     }
@@ -44,7 +54,8 @@ class Tokens {
     Fetched fetched[COUNT];
     AM_UNROLL for (int k = 0; k < COUNT; ++k) fetched[k] = fetch(in.tokens[FIRST + k], k);
     AM_UNROLL for (int i = 0; i < COUNT * kRuns; ++i) {
-      widen_run(to[i / kRuns] + 8 * (i % kRuns), in.tokens[FIRST + i / kRuns].dtype, fetched[i / kRuns].words + 8 * (i % kRuns));
+      widen_run(to[i / kRuns] + 8 * (i % kRuns), in.tokens[FIRST + i / kRuns].dtype,
+                fetched[i / kRuns].words + 8 * (i % kRuns));
     }
   }
 
@@ -56,7 +67,8 @@ class Tokens {
         if (!views[k].present()) continue;
         u32 words[kEach / 2];
         pack_halves<kEach>(in.tokens[kU].dtype, words, from[k]);
-        AM_UNROLL for (int run = 0; run < kRuns; ++run) store_run<4>(plain_address(views[k], run, 0), words + 4 * run);
+        AM_UNROLL for (int run = 0; run < kRuns; ++run)
+          store_run<4>(plain_address(views[k], run, 0), words + 4 * run);
       }
       return;
     }
@@ -73,7 +85,8 @@ class Tokens {
       if (u32(tile.base + step + by) >= u32(in.seqlen)) return;
       AM_UNROLL for (int which = first; which < end; ++which) {
         AM_UNROLL for (int run = 0; run < (ALONG_TIME ? 1 : kRuns); ++run) {
-          if (which != kZ || in.tokens[kZ].present()) am::prefetch(plain_address(in.tokens[which], run, by));
+          if (which != kZ || in.tokens[kZ].present())
+            am::prefetch(plain_address(in.tokens[which], run, by));
         }
       }
       return;
@@ -84,7 +97,8 @@ class Tokens {
       const View<3>& view = in.tokens[which];
       constexpr u32 kLines = max(STEPS / 32, 1), kAcross = max(kThreads / STEPS, 1);
       const i32 c = view.stride[1] == 1 ? thread % kAcross * (CHANNELS / kAcross) : thread / kLines;
-      const i32 t = tile.base + by + (view.stride[1] == 1 ? thread / kAcross : thread % kLines * 32);
+      const i32 t =
+          tile.base + by + (view.stride[1] == 1 ? thread / kAcross : thread % kLines * 32);
       if (view.present() && u32(t) < u32(in.seqlen) && c < channels.count) {
         am::prefetch(view.address(view.offset(tile.row, channels.first + c, t)));
       }
@@ -106,8 +120,10 @@ class Tokens {
   };
 
   AM_DEVICE u32* plain_address(const View<3>& view, int run, i32 by) const {
-    const i64 offset = i64(tile.row) * i32(view.stride[0]) + i64(channels.first + run_channel(run)) * i32(view.stride[1]);
-    return reinterpret_cast<u32*>(view.as<u16>() + (offset + (tile.base + step + by)) + (run_step(run) - step));
+    const i64 offset = i64(tile.row) * i32(view.stride[0]) +
+                       i64(channels.first + run_channel(run)) * i32(view.stride[1]);
+    return reinterpret_cast<u32*>(view.as<u16>() + (offset + (tile.base + step + by)) +
+                                  (run_step(run) - step));
   }
 
   // Readies the tokens [first, end) for `fetch`. They take the buffers from 0 on.
@@ -119,7 +135,8 @@ class Tokens {
       if (!view.present() || is_direct(view)) continue;
       const Share share = share_of(view, which - first);
       u32 words[kEach] = {};
-      fetch_elements<kEach>(words, view, share.offset, share.stride, tile.padding ? 0 : share.inside);
+      fetch_elements<kEach>(words, view, share.offset, share.stride,
+                            tile.padding ? 0 : share.inside);
       if (view.dtype == kF32) {
         put_elements<u32>(share, words);
       } else {
@@ -180,7 +197,9 @@ class Tokens {
     u32 inside;
   };
 
-  static constexpr int exponent_of(int power) { return power == 1 ? 0 : 1 + exponent_of(power / 2); }
+  static constexpr int exponent_of(int power) {
+    return power == 1 ? 0 : 1 + exponent_of(power / 2);
+  }
   static AM_DEVICE i32 size_of(const View<3>& view) { return view.dtype == kF32 ? 4 : 2; }
   static AM_DEVICE i32 pitch_of(const View<3>& view) { return STEPS * size_of(view) + 16; }
 
@@ -198,12 +217,14 @@ class Tokens {
     const i64 offset = view.offset(tile.row, channels.first + c, tile.base + t);
     u8* const slot = slot_of(view, buffer, c, t);
     if (down) {
-      const u32 inside = t >= tile.lo && t < tile.hi ? bits_within(c, kDownShift, kEach, 0, channels.count) : 0;
+      const u32 inside =
+          t >= tile.lo && t < tile.hi ? bits_within(c, kDownShift, kEach, 0, channels.count) : 0;
       return {offset, kDown * view.stride[1], slot, kDown * pitch_of(view), inside};
     }
     const i32 shift = channels_first ? 0 : kAcrossShift;
     const u32 inside = c < channels.count ? bits_within(t, shift, kEach, tile.lo, tile.hi) : 0;
-    return {offset, view.stride[2] * (1 << shift), slot, channels_first ? 0 : kAcross * size_of(view), inside};
+    return {offset, view.stride[2] * (1 << shift), slot,
+            channels_first ? 0 : kAcross * size_of(view), inside};
   }
 
   template <class Bits>
@@ -211,10 +232,12 @@ class Tokens {
     if (share.slot_stride == 0) {
       constexpr int kWords = kEach * sizeof(Bits) / 4;
       u32 packed[kWords];
-      AM_UNROLL for (int i = 0; i < kWords; ++i) packed[i] = kWords == kEach ? words[i] : words[2 * i] | words[2 * i + 1] << 16;
+      AM_UNROLL for (int i = 0; i < kWords; ++i)
+        packed[i] = kWords == kEach ? words[i] : words[2 * i] | words[2 * i + 1] << 16;
       return store_run<kWords>(reinterpret_cast<u32*>(share.slot), packed);
     }
-    AM_UNROLL for (int i = 0; i < kEach; ++i) *reinterpret_cast<Bits*>(share.slot + i * share.slot_stride) = Bits(words[i]);
+    AM_UNROLL for (int i = 0; i < kEach; ++i)
+      *reinterpret_cast<Bits*>(share.slot + i * share.slot_stride) = Bits(words[i]);
   }
 
   template <class Bits>
@@ -224,9 +247,11 @@ class Tokens {
       constexpr int kWords = kEach * sizeof(Bits) / 4;
       u32 packed[kWords];
       load_run<kWords>(packed, reinterpret_cast<const u32*>(share.slot));
-      AM_UNROLL for (int i = 0; i < kEach; ++i) words[i] = kWords == kEach ? packed[i] : packed[i / 2] >> i % 2 * 16;
+      AM_UNROLL for (int i = 0; i < kEach; ++i)
+        words[i] = kWords == kEach ? packed[i] : packed[i / 2] >> i % 2 * 16;
     } else {
-      AM_UNROLL for (int i = 0; i < kEach; ++i) words[i] = *reinterpret_cast<const Bits*>(share.slot + i * share.slot_stride);
+      AM_UNROLL for (int i = 0; i < kEach; ++i)
+        words[i] = *reinterpret_cast<const Bits*>(share.slot + i * share.slot_stride);
     }
     Bits* to = data + share.offset;
     AM_UNROLL for (int i = 0; i < kEach; ++i, to += share.stride) {
@@ -235,12 +260,17 @@ class Tokens {
   }
 
   AM_DEVICE bool is_on_runs() const { return ((tile.lo | tile.hi) & 7) == 0; }
-  AM_DEVICE bool is_direct(const View<3>& view) const { return view.is_aligned_along(2) && is_on_runs(); }
-  AM_DEVICE i32 run_channel(int run) const { return channel + (ALONG_TIME ? 0 : run * CHANNELS / 2); }
+  AM_DEVICE bool is_direct(const View<3>& view) const {
+    return view.is_aligned_along(2) && is_on_runs();
+  }
+  AM_DEVICE i32 run_channel(int run) const {
+    return channel + (ALONG_TIME ? 0 : run * CHANNELS / 2);
+  }
   AM_DEVICE i32 run_step(int run) const { return step + (ALONG_TIME ? 8 * run : 0); }
 
   AM_DEVICE bool has(int run) const {
-    return run_channel(run) < channels.count && run_step(run) + 8 > tile.lo && run_step(run) < tile.hi;
+    return run_channel(run) < channels.count && run_step(run) + 8 > tile.lo &&
+           run_step(run) < tile.hi;
   }
 
   AM_DEVICE u8* address(const View<3>& view, int buffer, int run) const {

@@ -19,8 +19,12 @@ template <int CHANNELS>
 AM_DEVICE Channels channels_of(const ScanInputs& in, u32 channel_block) {
   const Division band = divide(channel_block, in.band_blocks);
   const i32 within = band.remainder * CHANNELS;
-  return {i32(band.quotient) * in.band + within, min(in.band - within, CHANNELS), band.quotient, band.remainder,
-          divide(band.quotient, in.b_bands).quotient, divide(band.quotient, in.c_bands).quotient};
+  return {i32(band.quotient) * in.band + within,
+          min(in.band - within, CHANNELS),
+          band.quotient,
+          band.remainder,
+          divide(band.quotient, in.b_bands).quotient,
+          divide(band.quotient, in.c_bands).quotient};
 }
 
 // Jobs `sequences` and `sequences + 1` are the padding before the first offset and after the last.
@@ -51,7 +55,9 @@ class Cursor {
  public:
   AM_DEVICE Cursor(const ScanInputs& in, i32 job, i64 sequence_begin, i64 position)
       : position(position), in(in), begin(sequence_begin), unused(job >= in.sequences) {
-    row = in.cu_seqlens.present() ? (position < in.seqlen ? 0 : i32(u64(position) / u32(max(in.seqlen, 1)))) : job;
+    row = in.cu_seqlens.present()
+              ? (position < in.seqlen ? 0 : i32(u64(position) / u32(max(in.seqlen, 1))))
+              : job;
     step = i32(position - i64(row) * in.seqlen);
   }
 

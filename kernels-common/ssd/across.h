@@ -11,7 +11,8 @@ struct Across {
   using Tile = typename E::Tile;
 
   static AM_DEVICE void work(const Strip<E>& strip, Sums<E>* held) {
-    float from_start[E::kRows], weights[E::kRows], entering[E::kRows] = {}, leaving[E::kRows] = {}, through = 0.0f;
+    float from_start[E::kRows], weights[E::kRows], entering[E::kRows] = {}, leaving[E::kRows] = {},
+                                                   through = 0.0f;
     AM_UNROLL for (int r = 0; r < E::kRows; ++r) {
       const Step step = strip.steps[E::row(r)];
       from_start[r] = step.from_start<E::kFine>(), weights[r] = step.weight;
@@ -29,7 +30,8 @@ struct Across {
     }
     AM_UNROLL for (int r = 0; r < E::kRows; ++r) {
       const float to_end = strip.to_end(strip.steps[E::row(r)]);
-      const Packed<float, 2> found = {{E::row_sum(entering[r]) * from_start[r], E::row_sum(leaving[r]) * to_end}};
+      const Packed<float, 2> found = {
+          {E::row_sum(entering[r]) * from_start[r], E::row_sum(leaving[r]) * to_end}};
       if (E::column(0) == 0) strip.notes.across[E::row(r)] = found;
     }
     through = wave_sum(through) * strip.steps[E::kSize - 1].template from_start<E::kFine>();
@@ -37,7 +39,8 @@ struct Across {
   }
 
   // Every head multiplies its K by the same B and C, so those products are taken once, of the sum.
-  static AM_DEVICE void finish(const Strip<E>& strip, const typename E::WideTile& k_sum, Sums<E>* held, Patch patch) {
+  static AM_DEVICE void finish(const Strip<E>& strip, const typename E::WideTile& k_sum,
+                               Sums<E>* held, Patch patch) {
     typename E::WideOperand k, transposed;
     k.read(k_sum), transposed.template read<true>(k_sum);
     AM_NO_UNROLL for (i32 n = 0; n < strip.p.n_tiles; ++n) {
@@ -67,8 +70,10 @@ struct Across {
     return sums[0] + sums[1];
   }
 
-  // total += product * its row's weight. `dots` gains the lane's share of each row of product * tile.
-  static AM_DEVICE void add_scaled(Sums<E>& total, const Sums<E>& product, const float* weights, const Tile& tile, float* dots) {
+  // total += product * its row's weight. `dots` gains the lane's share of each row of product *
+  // tile.
+  static AM_DEVICE void add_scaled(Sums<E>& total, const Sums<E>& product, const float* weights,
+                                   const Tile& tile, float* dots) {
     typename E::Operand other;
     other.read(tile);
     AM_UNROLL for (int i = 0; i < E::kValues; ++i) {

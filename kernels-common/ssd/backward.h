@@ -23,9 +23,14 @@ template <class E>
 class Backward {
  public:
   AM_DEVICE Backward(const SsdBackwardParams& p, u32 block)
-      : p(p), layout(p.layout), slice(divide(block, p.slices)), turn(divide(slice.quotient, p.turns)),
-        row{p.layout, i32(turn.quotient)}, first_head(p.first_head + slice.remainder * p.slice_heads),
-        group(divide(first_head, p.layout.group_heads)), is_across(uniform(thread_index() >= E::kThreads)) {}
+      : p(p),
+        layout(p.layout),
+        slice(divide(block, p.slices)),
+        turn(divide(slice.quotient, p.turns)),
+        row{p.layout, i32(turn.quotient)},
+        first_head(p.first_head + slice.remainder * p.slice_heads),
+        group(divide(first_head, p.layout.group_heads)),
+        is_across(uniform(thread_index() >= E::kThreads)) {}
 
   AM_DEVICE void run() {
     const i32 strips = p.slice_heads * p.p_tiles.value, ahead = p.stages - 1;
@@ -61,19 +66,34 @@ class Backward {
 
   // Shared memory: a tile for dx; B and C; each stage's x, dy, S and dS; then the scalars.
   AM_DEVICE Tile* coefficients() const { return shared_memory<Tile>() + 1; }
-  AM_DEVICE Tile* tokens(i32 stage) const { return coefficients() + 2 * p.n_tiles + stage * (2 + 2 * p.n_tiles); }
-  AM_DEVICE Step* steps(i32 stage) const { return reinterpret_cast<Step*>(tokens(p.stages)) + stage * E::kSize; }
-  AM_DEVICE Notes<E>& notes(i32 strip) const { return reinterpret_cast<Notes<E>*>(steps(p.stages))[strip & 1]; }
+  AM_DEVICE Tile* tokens(i32 stage) const {
+    return coefficients() + 2 * p.n_tiles + stage * (2 + 2 * p.n_tiles);
+  }
+  AM_DEVICE Step* steps(i32 stage) const {
+    return reinterpret_cast<Step*>(tokens(p.stages)) + stage * E::kSize;
+  }
+  AM_DEVICE Notes<E>& notes(i32 strip) const {
+    return reinterpret_cast<Notes<E>*>(steps(p.stages))[strip & 1];
+  }
 
   AM_DEVICE Strip<E> strip(const Chunk& chunk, i32 index, i32 stage) const {
     const Division place = divide(index, p.p_tiles);
-    return {p, chunk, row.index, first_head + i32(place.quotient), i32(place.remainder) * E::kSize, i32(slice.quotient),
-            tokens(stage), coefficients(), steps(stage), notes(index)};
+    return {p,
+            chunk,
+            row.index,
+            first_head + i32(place.quotient),
+            i32(place.remainder) * E::kSize,
+            i32(slice.quotient),
+            tokens(stage),
+            coefficients(),
+            steps(stage),
+            notes(index)};
   }
 
   AM_DEVICE Patch sums_patch(const Chunk& chunk) const {
     const i32 n = p.first_n_tile * E::kSize, part = group.remainder / p.slice_heads;
-    return {p.db.offset(i64(part) * p.batch + row.index, group.quotient, chunk.start, n), chunk.length(), layout.dstate - n};
+    return {p.db.offset(i64(part) * p.batch + row.index, group.quotient, chunk.start, n),
+            chunk.length(), layout.dstate - n};
   }
 
   // One team brings x, B and S, and the other dy, C and dS.
@@ -82,22 +102,31 @@ class Backward {
     const i32 head = first_head + place.quotient;
     const i32 count = index == 0 ? 1 + p.n_tiles : 1;
     const auto source = [&](i32 i) {
-      return i == 0 ? Source{p.tokens[is_across], row.index, head, i32(place.remainder) * E::kSize, layout.headdim}
-                    : Source{p.tokens[2 + is_across], row.index, i32(group.quotient), (p.first_n_tile + i - 1) * E::kSize, layout.dstate};
+      return i == 0 ? Source{p.tokens[is_across], row.index, head, i32(place.remainder) * E::kSize,
+                             layout.headdim}
+                    : Source{p.tokens[2 + is_across], row.index, i32(group.quotient),
+                             (p.first_n_tile + i - 1) * E::kSize, layout.dstate};
     };
-    const auto tile = [&](i32 i) { return (i == 0 ? tokens(stage) : coefficients() + 2 * (i - 1)) + is_across; };
+    const auto tile = [&](i32 i) {
+      return (i == 0 ? tokens(stage) : coefficients() + 2 * (i - 1)) + is_across;
+    };
     if (layout.copyable) {
-      AM_NO_UNROLL for (i32 i = 0; i < count; ++i) Stream<E>(source(i), u32(afresh(thread_index())) % E::kThreads).copy(*tile(i), chunk);
+      AM_NO_UNROLL for (i32 i = 0; i < count; ++i)
+        Stream<E>(source(i), u32(afresh(thread_index())) % E::kThreads).copy(*tile(i), chunk);
     } else {
       convert_tiles<E>(count, chunk, tile, source);
     }
     const bool exists = is_across ? has_after(p.kept, layout, chunk) : has_before(p.kept, chunk);
-    const u8* from = kept_tile(p.kept, is_across, chunk.slot, slice.remainder * p.slice_heads * p.p_tiles.value + index, p.first_n_tile);
+    const u8* from =
+        kept_tile(p.kept, is_across, chunk.slot,
+                  slice.remainder * p.slice_heads * p.p_tiles.value + index, p.first_n_tile);
     u8* to = reinterpret_cast<u8*>(tokens(stage) + 2 + is_across);
     AM_UNROLL for (int n = 0; n < kMostTiles<E>; ++n) {
       constexpr int kBoth = 2 * sizeof(Tile);
       if (n >= p.n_tiles) continue;
-      each_run_of_strip<E>([&](int at) { copy_async(to + n * kBoth + at, from + n * kBoth + at, exists, layout.steps.data); });
+      each_run_of_strip<E>([&](int at) {
+        copy_async(to + n * kBoth + at, from + n * kBoth + at, exists, layout.steps.data);
+      });
     }
     load_steps<E>(steps(stage), row.steps(head), chunk);
     commit_copies();
@@ -112,9 +141,12 @@ class Backward {
     Findings sum = from.within[t];
     sum.to_earlier += from.across[t][0], sum.through_end = from.across[t][1];
     AM_UNROLL for (int wave = 0; wave < E::kSize / 16; ++wave) {
-      sum.to_earlier += from.columns[wave][t] + (t == chunk.length() - 1 ? from.through_chunk[wave] : 0.0f);
+      sum.to_earlier +=
+          from.columns[wave][t] + (t == chunk.length() - 1 ? from.through_chunk[wave] : 0.0f);
     }
-    Findings* to = p.findings.as<Findings>() + p.findings.offset(place.remainder, row.index, first_head + place.quotient) / 4 + chunk.start + t;
+    Findings* to = p.findings.as<Findings>() +
+                   p.findings.offset(place.remainder, row.index, first_head + place.quotient) / 4 +
+                   chunk.start + t;
     if (!p.is_first) sum.skip = 0.0f, sum.add(*to);
     store_record(to, sum);
   }
@@ -129,6 +161,8 @@ class Backward {
 };
 
 template <class E>
-AM_DEVICE void backward(const SsdBackwardParams& p, u32 block) { Backward<E>(p, block).run(); }
+AM_DEVICE void backward(const SsdBackwardParams& p, u32 block) {
+  Backward<E>(p, block).run();
+}
 
 }  // namespace am::ssd

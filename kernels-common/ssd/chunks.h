@@ -36,7 +36,9 @@ struct alignas(16) Step {
   float extra;
 
   template <bool FINE>
-  AM_DEVICE float from_start() const { return FINE ? exp2_fast(log) : extra; }
+  AM_DEVICE float from_start() const {
+    return FINE ? exp2_fast(log) : extra;
+  }
 
   // The log of the decay from after `earlier` through this token.
   template <bool FINE>
@@ -55,7 +57,8 @@ struct alignas(16) Findings {
   float skip;
 
   AM_DEVICE void add(const Findings other) {
-    to_earlier += other.to_earlier, through_end += other.through_end, within += other.within, skip += other.skip;
+    to_earlier += other.to_earlier, through_end += other.through_end, within += other.within,
+        skip += other.skip;
   }
 };
 
@@ -68,15 +71,28 @@ AM_DEVICE void store_record(Record* to, const Record& record) {
 struct Row {
   const SsdLayout& layout;
   const i32 index;
-  const i32 count = layout.table.present() ? uniform(layout.counts.as<i32>()[index]) : layout.plain_chunks;
+  const i32 count =
+      layout.table.present() ? uniform(layout.counts.as<i32>()[index]) : layout.plain_chunks;
 
   AM_DEVICE Chunk operator[](i32 k) const {
     if (layout.table.present()) {
       const Chunk c = table()[k];
-      return {uniform(c.start), uniform(c.end), uniform(c.origin), uniform(c.closes), uniform(c.slot), uniform(c.continues), {}};
+      return {uniform(c.start),
+              uniform(c.end),
+              uniform(c.origin),
+              uniform(c.closes),
+              uniform(c.slot),
+              uniform(c.continues),
+              {}};
     }
     const i32 start = k * layout.chunk_size;
-    return {start, min(start + layout.chunk_size, layout.seqlen), k == 0 ? index : kCarried, -1, index * count + k, k + 1 < count, {}};
+    return {start,
+            min(start + layout.chunk_size, layout.seqlen),
+            k == 0 ? index : kCarried,
+            -1,
+            index * count + k,
+            k + 1 < count,
+            {}};
   }
 
   // The last of the chunks [first, end) before which the state restarts, or -1.
@@ -102,6 +118,8 @@ struct Row {
 };
 
 // 2^log if `is_causal`, and otherwise zero. The mask comes first: the other logs would overflow.
-AM_DEVICE float causal_decay(float log, bool is_causal) { return exp2_fast(is_causal ? log : -1000.0f); }
+AM_DEVICE float causal_decay(float log, bool is_causal) {
+  return exp2_fast(is_causal ? log : -1000.0f);
+}
 
 }  // namespace am::ssd

@@ -9,16 +9,20 @@
 namespace am::ssd {
 
 template <class E>
-AM_DEVICE void emit(const SsdEmit& to, const SsdLayout& layout, i32 row, const Chunk& chunk, i32 head, i32 first,
-                    const typename E::WideTile& results, const typename E::Tile& x) {
+AM_DEVICE void emit(const SsdEmit& to, const SsdLayout& layout, i32 row, const Chunk& chunk,
+                    i32 head, i32 first, const typename E::WideTile& results,
+                    const typename E::Tile& x) {
   constexpr u32 kRuns = E::kSize / 8;
   const u32 thread = afresh(thread_index());
   const i32 column = thread % kRuns * 8, feature = first + column, count = layout.headdim - feature;
   if (count <= 0) return;
   float skips[8] = {};
-  if (to.is_last && to.d.present() && chunk.used() > 0) Eight::read(skips, to.d, to.d.offset(0, 0, head, feature), count);
+  if (to.is_last && to.d.present() && chunk.used() > 0)
+    Eight::read(skips, to.d, to.d.offset(0, 0, head, feature), count);
   AM_NO_UNROLL for (i32 t = thread / kRuns; t < chunk.length(); t += E::kThreads / kRuns) {
-    const auto at = [&](const View<4>& view) { return view.offset(row, chunk.start + t, head, feature); };
+    const auto at = [&](const View<4>& view) {
+      return view.offset(row, chunk.start + t, head, feature);
+    };
     float values[8], other[8];
     results.get_eight(t, column, values);
     if (!to.is_first) {

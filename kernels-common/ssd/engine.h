@@ -8,7 +8,8 @@
 //   multiply<T>(...)        Starts adding l r, or l r^T if T, to sums, or overwriting them with it.
 //   begin(), end()          Enclose a group of products.
 //   await<N>(), receive()   Waits for all but the last N groups, and then takes a result.
-//   publish()               Comes between a thread's stores to tiles and the barrier that shares them.
+//   publish()               Comes between a thread's stores to tiles and the barrier that shares
+//   them.
 //                           Background copies need none, and it would wait for those in flight.
 #pragma once
 
@@ -33,7 +34,8 @@ struct Sums {
   template <bool TRANSPOSED, int COUNT = 1, class Left, class Right>
   AM_DEVICE void set_products(const Left* left, const Right* right) {
     E::begin();
-    AM_UNROLL for (int i = 0; i < COUNT; ++i) E::template multiply<TRANSPOSED>(value, i == 0, left[i], right[i]);
+    AM_UNROLL for (int i = 0; i < COUNT; ++i)
+      E::template multiply<TRANSPOSED>(value, i == 0, left[i], right[i]);
     E::end();
   }
 

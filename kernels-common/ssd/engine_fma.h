@@ -82,7 +82,8 @@ struct Fma {
   using WideOperand = Operand;
 
   template <bool TRANSPOSED>
-  static AM_DEVICE void multiply(float* sums, bool overwrite, const Operand& left, const Tile& right) {
+  static AM_DEVICE void multiply(float* sums, bool overwrite, const Operand& left,
+                                 const Tile& right) {
     const int first_lane = thread_index() & (kWave - 8);
     accumulate<TRANSPOSED>(sums, overwrite, right, [&](float* terms, int slot, int inner) {
       AM_UNROLL for (int k = 0; k < 4; ++k) {
@@ -107,12 +108,14 @@ struct Fma {
 
  private:
   template <bool TRANSPOSED, class ReadLeft>
-  static AM_DEVICE void accumulate(float* sums, bool overwrite, const Tile& right, ReadLeft read_left) {
+  static AM_DEVICE void accumulate(float* sums, bool overwrite, const Tile& right,
+                                   ReadLeft read_left) {
     AM_UNROLL for (int i = 0; i < kValues; ++i) sums[i] = overwrite ? 0.0f : sums[i];
     AM_NO_UNROLL for (int inner = 0; inner < kSize; inner += 4) {
       float block[4][4];
       AM_UNROLL for (int i = 0; i < 4; ++i) {
-        const int at = TRANSPOSED ? Tile::index(column(i), inner) : Tile::index(inner + i, column(0));
+        const int at =
+            TRANSPOSED ? Tile::index(column(i), inner) : Tile::index(inner + i, column(0));
         load_run<4>(block[i], right.value + at);
       }
       AM_UNROLL for (int slot = 0; slot < kRows; ++slot) {

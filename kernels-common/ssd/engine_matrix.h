@@ -27,14 +27,19 @@ struct MatrixEngine {
   static constexpr int kCopied = PART;
 
   static constexpr int slot(u32 i) { return matrix::row_slot(i % matrix::kBlockValues); }
-  static AM_DEVICE int first_row() { return u32(kRows == 1 ? afresh(thread_index()) : thread_index()) % kThreads / kWave * 16; }
+  static AM_DEVICE int first_row() {
+    return u32(kRows == 1 ? afresh(thread_index()) : thread_index()) % kThreads / kWave * 16;
+  }
   static AM_DEVICE int row(int slot) { return first_row() + matrix::lane_row(slot); }
   static constexpr int column_step(u32 i) {
-    return i / matrix::kBlockValues * matrix::kBlockSize + matrix::column_step(i % matrix::kBlockValues);
+    return i / matrix::kBlockValues * matrix::kBlockSize +
+           matrix::column_step(i % matrix::kBlockValues);
   }
   static AM_DEVICE int column(u32 i) { return matrix::lane_column() + column_step(i); }
   static constexpr int column_slot(u32 i) { return kRows == 2 ? i / 4 * 2 + i % 2 : i; }
-  static constexpr int value_at(u32 row, u32 column) { return kRows == 2 ? column / 2 * 4 + 2 * row + column % 2 : column; }
+  static constexpr int value_at(u32 row, u32 column) {
+    return kRows == 2 ? column / 2 * 4 + 2 * row + column % 2 : column;
+  }
   static AM_DEVICE float row_sum(float value) { return matrix::row_sum(value); }
 
   static AM_DEVICE float half_of(u32 word, int which) {
@@ -66,7 +71,8 @@ struct MatrixEngine {
       AM_UNROLL for (int part = 0; part < PARTS; ++part) {
         const auto run = load_packed<4>(reinterpret_cast<const u32*>(plane[part].at(row, column)));
         AM_UNROLL for (int i = 0; i < 8; ++i) {
-          values[i] = part == 0 ? half_of(run[i / 2], i % 2) : values[i] + half_of(run[i / 2], i % 2);
+          values[i] =
+              part == 0 ? half_of(run[i / 2], i % 2) : values[i] + half_of(run[i / 2], i % 2);
         }
       }
     }
@@ -108,10 +114,9 @@ struct MatrixEngine {
     AM_DEVICE void read(const Planes<PARTS>& tile) {
       AM_UNROLL for (int i = 0; i < PARTS * matrix::kBlocks; ++i) {
         const int along = i % matrix::kBlocks * matrix::kBlockSize;
-        matrix::read_block<TRANSPOSED>(words + i * matrix::kBlockWords,
-                                       tile.plane[i / matrix::kBlocks],
-                                       TRANSPOSED ? along : first_row(),
-                                       TRANSPOSED ? first_row() : along);
+        matrix::read_block<TRANSPOSED>(
+            words + i * matrix::kBlockWords, tile.plane[i / matrix::kBlocks],
+            TRANSPOSED ? along : first_row(), TRANSPOSED ? first_row() : along);
       }
     }
 
@@ -119,10 +124,9 @@ struct MatrixEngine {
     AM_DEVICE void write(Planes<PARTS>& tile) const {
       AM_UNROLL for (int i = 0; i < PARTS * matrix::kBlocks; ++i) {
         const int along = i % matrix::kBlocks * matrix::kBlockSize;
-        matrix::write_block<TRANSPOSED>(tile.plane[i / matrix::kBlocks],
-                                        TRANSPOSED ? along : first_row(),
-                                        TRANSPOSED ? first_row() : along,
-                                        words + i * matrix::kBlockWords);
+        matrix::write_block<TRANSPOSED>(
+            tile.plane[i / matrix::kBlocks], TRANSPOSED ? along : first_row(),
+            TRANSPOSED ? first_row() : along, words + i * matrix::kBlockWords);
       }
     }
   };
@@ -133,21 +137,26 @@ struct MatrixEngine {
   using WideOperand = Parts<2>;
 
   template <bool TRANSPOSED, int LEFT, int RIGHT>
-  static AM_DEVICE void multiply(float* sums, bool overwrite, const Parts<LEFT>& left, const Planes<RIGHT>& right) {
+  static AM_DEVICE void multiply(float* sums, bool overwrite, const Parts<LEFT>& left,
+                                 const Planes<RIGHT>& right) {
     AM_UNROLL for (int i = 0; i < RIGHT; ++i) {
-      matrix::multiply_strip<PART, TRANSPOSED, LEFT>(sums, overwrite && i == 0, left.words, right.plane[i]);
+      matrix::multiply_strip<PART, TRANSPOSED, LEFT>(sums, overwrite && i == 0, left.words,
+                                                     right.plane[i]);
     }
   }
 
   template <bool TRANSPOSED>
   static AM_DEVICE void multiply(float* sums, bool overwrite, const Tile& left, const Tile& right) {
-    matrix::multiply_tiles<PART, TRANSPOSED>(sums, overwrite, left.plane[0], first_row(), right.plane[0]);
+    matrix::multiply_tiles<PART, TRANSPOSED>(sums, overwrite, left.plane[0], first_row(),
+                                             right.plane[0]);
   }
 
   static AM_DEVICE void begin() { matrix::begin_products(); }
   static AM_DEVICE void end() { matrix::end_products(); }
   template <int PENDING>
-  static AM_DEVICE void await() { matrix::await_products<PENDING>(); }
+  static AM_DEVICE void await() {
+    matrix::await_products<PENDING>();
+  }
   static AM_DEVICE void receive(float* sums) { matrix::receive(sums); }
   static AM_DEVICE void publish() { matrix::publish_tiles(); }
 };

@@ -11,7 +11,8 @@ AM_DEVICE bool has_before(const SsdKept& kept, const Chunk& chunk) {
 }
 
 AM_DEVICE bool has_after(const SsdKept& kept, const SsdLayout& layout, const Chunk& chunk) {
-  const bool is_given = (chunk.closes >= 0 && kept.ends_given) || (chunk.end == layout.seqlen && kept.final_given);
+  const bool is_given =
+      (chunk.closes >= 0 && kept.ends_given) || (chunk.end == layout.seqlen && kept.final_given);
   return chunk.origin != kPadding && (chunk.continues || is_given);
 }
 

@@ -34,7 +34,9 @@ AM_DEVICE Range strip_of(i32 count, i32 threads) {
 // Copies offsets, made to rise and to stay within `total`.
 AM_DEVICE void bound_offsets(const SsdOffsets& offsets, i64* to, i64 total, i32 threads) {
   const Range strip = strip_of(offsets.count, threads);
-  const auto at = [&](i64 i) { return min(load_index(offsets.given, offsets.given.offset(i)), total); };
+  const auto at = [&](i64 i) {
+    return min(load_index(offsets.given, offsets.given.offset(i)), total);
+  };
   i64 highest = 0;
   AM_NO_UNROLL for (i64 i = strip.begin; i < strip.end; ++i) highest = max(highest, at(i));
   highest = scan_block(highest, threads, larger);
@@ -53,7 +55,10 @@ struct Follower {
     if (position < after) return;
     for (i32 end = count; rank < end;) {
       const i32 middle = rank + (end - rank) / 2;
-      if (offsets[middle] <= position) rank = middle + 1; else end = middle;
+      if (offsets[middle] <= position)
+        rank = middle + 1;
+      else
+        end = middle;
     }
     before = rank > 0 ? offsets[rank - 1] : -1;
     after = rank < count ? offsets[rank] : i64(~u64(0) >> 1);
@@ -66,7 +71,8 @@ struct Follower {
 // range that ends before the token. The place after the last token counts as one more.
 template <class Visit>
 AM_DEVICE void each_token(const SsdScheduleParams& p, i32 row, const Range& strip, Visit visit) {
-  Follower sequences{p.sequences.bounded.as<i64>() + i64(row) * p.sequences.count, p.sequences.count};
+  Follower sequences{p.sequences.bounded.as<i64>() + i64(row) * p.sequences.count,
+                     p.sequences.count};
   Follower ends{p.ends.bounded.as<i64>() + i64(row) * p.ends.count, p.ends.count};
   i64 previous_id = 0;
   i32 closed = -1;
@@ -74,14 +80,20 @@ AM_DEVICE void each_token(const SsdScheduleParams& p, i32 row, const Range& stri
   AM_NO_UNROLL for (i32 token = max(i32(strip.begin) - 1, 0); token < strip.end; ++token) {
     const i64 position = i64(row) * p.layout.seqlen + token;
     const bool is_past = token == p.layout.seqlen;
-    const i64 id = p.seq_idx.present() && !is_past ? load_index(p.seq_idx, p.seq_idx.offset(row, token)) : 0;
+    const i64 id =
+        p.seq_idx.present() && !is_past ? load_index(p.seq_idx, p.seq_idx.offset(row, token)) : 0;
     sequences.move_to(position);
     ends.move_to(position);
-    const bool restart = p.sequences.count > 0, padding = id < 0 || (restart && sequences.holder() < 0);
-    i32 origin = id != previous_id || is_past ? kZero : token > 0 ? kCarried : restart ? kZero : row;
+    const bool restart = p.sequences.count > 0,
+               padding = id < 0 || (restart && sequences.holder() < 0);
+    i32 origin = id != previous_id || is_past ? kZero
+                 : token > 0                  ? kCarried
+                 : restart                    ? kZero
+                                              : row;
     if (sequences.before == position && !is_past) origin = sequences.holder();
     if (padding) origin = kPadding;
-    const bool is_cut = token == 0 || is_past || closed >= 0 || padding != was_padding || (!padding && origin != kCarried);
+    const bool is_cut = token == 0 || is_past || closed >= 0 || padding != was_padding ||
+                        (!padding && origin != kCarried);
     if (token >= strip.begin) visit(token, is_cut, origin, closed, ends.rank);
     previous_id = id;
     was_padding = padding;
@@ -93,7 +105,9 @@ AM_DEVICE void schedule(const SsdScheduleParams& p, u32 row) {
   const i32 seqlen = p.layout.seqlen, size = p.layout.chunk_size;
   AM_NO_UNROLL for (int which = 0; which < 2; ++which) {
     const SsdOffsets& offsets = which == 0 ? p.sequences : p.ends;
-    if (offsets.count > 0) bound_offsets(offsets, offsets.bounded.as<i64>() + i64(row) * offsets.count, p.tokens, p.threads);
+    if (offsets.count > 0)
+      bound_offsets(offsets, offsets.bounded.as<i64>() + i64(row) * offsets.count, p.tokens,
+                    p.threads);
   }
   barrier();
 
@@ -125,7 +139,8 @@ AM_DEVICE void schedule(const SsdScheduleParams& p, u32 row) {
     }
     // Chunks that need a slot are a whole chunk, an offset or a row apart.
     Chunk& own = table[index++];
-    own.start = token, own.origin = origin, own.slot = row * p.layout.plain_chunks + u32(token) / size + rank;
+    own.start = token, own.origin = origin,
+    own.slot = row * p.layout.plain_chunks + u32(token) / size + rank;
   });
 }
 

@@ -7,10 +7,12 @@
 namespace am::ssd {
 
 template <class E, class Visit>
-AM_DEVICE void each_skip_sum(const SsdBackwardParams& p, i32 part, i32 head, i32 feature, Visit visit) {
+AM_DEVICE void each_skip_sum(const SsdBackwardParams& p, i32 part, i32 head, i32 feature,
+                             Visit visit) {
   constexpr u32 kRuns = E::kSize / 8;
   const u32 thread = afresh(thread_index());
-  const i32 first = feature + thread % kRuns * 8, count = thread < E::kSize ? p.layout.headdim - first : 0;
+  const i32 first = feature + thread % kRuns * 8,
+            count = thread < E::kSize ? p.layout.headdim - first : 0;
   float* const sums = p.dd.as<float>() + p.dd.offset(part, thread / kRuns, head) + first;
   AM_UNROLL for (int i = 0; i < 8; ++i) {
     if (i < count) visit(i, sums[i]);
@@ -38,7 +40,8 @@ AM_DEVICE void add_skip_sums(const Strip<E>& strip) {
     strip.dy().get_eight(t, thread % kRuns * 8, dy);
     AM_UNROLL for (int i = 0; i < 8; ++i) sums[i] = fma(x[i], dy[i], sums[i]);
   }
-  each_skip_sum<E>(strip.p, strip.part, strip.head, strip.feature, [&](int i, float& sum) { sum += sums[i]; });
+  each_skip_sum<E>(strip.p, strip.part, strip.head, strip.feature,
+                   [&](int i, float& sum) { sum += sums[i]; });
 }
 
 }  // namespace am::ssd

@@ -13,7 +13,8 @@ namespace am::ssd {
 
 // x^T with each token's column scaled by `weight(step)`.
 template <class E, class Step, class Weight>
-AM_DEVICE typename E::WideOperand weighted(const typename E::Operand& x, const Step* steps, Weight weight) {
+AM_DEVICE typename E::WideOperand weighted(const typename E::Operand& x, const Step* steps,
+                                           Weight weight) {
   float values[E::kValues];
   each_by_column<E>(steps, [&](int i, const Step& step) { values[i] = x[i] * weight(step); });
   typename E::WideOperand wide;
@@ -22,15 +23,22 @@ AM_DEVICE typename E::WideOperand weighted(const typename E::Operand& x, const S
 }
 
 template <class E>
-AM_DEVICE float chunk_decay(const Step* steps) { return steps[E::kSize - 1].template from_start<E::kFine>(); }
+AM_DEVICE float chunk_decay(const Step* steps) {
+  return steps[E::kSize - 1].template from_start<E::kFine>();
+}
 
 template <class E>
 class States {
  public:
   AM_DEVICE States(const SsdStatesParams& p, u32 block)
-      : p(p), n(divide(block, p.n_tiles)), tile(divide(n.quotient, p.p_tiles)), slab_head(divide(tile.quotient, p.heads)),
-        part(divide(slab_head.quotient, p.parts)), head(p.first_head + slab_head.remainder),
-        row{p.layout, i32(part.quotient)}, reverse(p.keeps_all && part.remainder == 1) {}
+      : p(p),
+        n(divide(block, p.n_tiles)),
+        tile(divide(n.quotient, p.p_tiles)),
+        slab_head(divide(tile.quotient, p.heads)),
+        part(divide(slab_head.quotient, p.parts)),
+        head(p.first_head + slab_head.remainder),
+        row{p.layout, i32(part.quotient)},
+        reverse(p.keeps_all && part.remainder == 1) {}
 
   AM_DEVICE void run() {
     if (p.keeps_all) {
@@ -43,12 +51,13 @@ class States {
       if constexpr (kDepth == 1) barrier(), load(i, 0);
       const Chunk chunk = row[index(i)];
       enter(chunk, i);
-      const bool keeps = p.keeps_all && (reverse ? has_after(p.kept, p.layout, chunk) : has_before(p.kept, chunk));
+      const bool keeps =
+          p.keeps_all && (reverse ? has_after(p.kept, p.layout, chunk) : has_before(p.kept, chunk));
       advance(keeps, chunk.slot, [&] { load(i + kDepth - 1, spare); });
       leave(chunk, i);
       if (kDepth == 1 || E::kFine || p.layout.table.present() || !p.layout.copyable) continue;
-      // A walk is as slow as its instructions are many, so the inner chunks of a plain row, which are
-      // whole and neither start nor end anything, have a loop of their own.
+      // A walk is as slow as its instructions are many, so the inner chunks of a plain row, which
+      // are whole and neither start nor end anything, have a loop of their own.
       const i32 until = min(count - kDepth, p.keeps_all ? count : segment * segment_length - 1);
       AM_NO_UNROLL while (i + 1 < until) {
         ++i;
@@ -80,16 +89,21 @@ class States {
   AM_DEVICE i32 segment_start(i32 k) const { return row.segment_start(k, p.segments); }
 
   AM_DEVICE Patch patch(const View<4>& view, i64 which) const {
-    return state_patch(view, p.layout, which, head, tile.remainder * E::kSize, n.remainder * E::kSize);
+    return state_patch(view, p.layout, which, head, tile.remainder * E::kSize,
+                       n.remainder * E::kSize);
   }
 
   // Part `k` takes the run that starts in segment `k`, as far as the last segment that it reaches.
   AM_DEVICE bool find_run() {
     segment = part.remainder + 1;
-    first = row.last_restart(segment_start(segment - 1), min(segment_start(segment) + 1, row.count));
-    if (first < 0 || first == segment_start(segment) || segment_start(segment) == row.count) return false;
+    first =
+        row.last_restart(segment_start(segment - 1), min(segment_start(segment) + 1, row.count));
+    if (first < 0 || first == segment_start(segment) || segment_start(segment) == row.count)
+      return false;
     i32 last = segment;
-    while (segment_start(last + 1) < row.count && row.last_restart(segment_start(last) + 1, segment_start(last + 1) + 1) < 0) ++last;
+    while (segment_start(last + 1) < row.count &&
+           row.last_restart(segment_start(last) + 1, segment_start(last + 1) + 1) < 0)
+      ++last;
     count = segment_start(last) - first;
     return true;
   }
@@ -97,13 +111,17 @@ class States {
   // x and B, or the output's gradient and C.
   AM_DEVICE Source source(int which) const {
     const SsdLayout& layout = p.layout;
-    if (which == 0) return {p.tokens[2 * reverse], row.index, head, i32(tile.remainder) * E::kSize, layout.headdim};
+    if (which == 0)
+      return {p.tokens[2 * reverse], row.index, head, i32(tile.remainder) * E::kSize,
+              layout.headdim};
     const i32 group = divide(head, layout.group_heads).quotient;
-    return {p.tokens[2 * reverse + 1], row.index, group, i32(n.remainder) * E::kSize, layout.dstate};
+    return {p.tokens[2 * reverse + 1], row.index, group, i32(n.remainder) * E::kSize,
+            layout.dstate};
   }
 
   AM_DEVICE void copy(const Chunk& chunk, i32 stage) const {
-    AM_UNROLL for (int which = 0; which < 2; ++which) streams[which].copy(shared().stages[stage][which], chunk);
+    AM_UNROLL for (int which = 0; which < 2; ++which)
+      streams[which].copy(shared().stages[stage][which], chunk);
     load_steps<E>(shared().steps[stage], all_steps, chunk);
   }
 
@@ -113,7 +131,9 @@ class States {
       if (p.layout.copyable) {
         copy(chunk, stage);
       } else {
-        convert_tiles<E>(2, chunk, [&](int which) { return shared().stages[stage] + which; }, [&](int which) { return source(which); });
+        convert_tiles<E>(
+            2, chunk, [&](int which) { return shared().stages[stage] + which; },
+            [&](int which) { return source(which); });
         load_steps<E>(shared().steps[stage], all_steps, chunk);
       }
     }
@@ -131,9 +151,10 @@ class States {
     x.template read<true>(stage[0]);
     // One field or another of each step, without a choice for each.
     const float* const fields = !reverse ? &steps->weight : E::kFine ? &steps->log : &steps->extra;
-    const auto left = weighted<E>(x, reinterpret_cast<const Field*>(fields), [&](const Field& field) {
-      return E::kFine && reverse ? exp2_fast(field.value) : field.value;
-    });
+    const auto left =
+        weighted<E>(x, reinterpret_cast<const Field*>(fields), [&](const Field& field) {
+          return E::kFine && reverse ? exp2_fast(field.value) : field.value;
+        });
     if (keeps) {
       typename E::Operand rounded;
       rounded.set(state.value);
@@ -152,7 +173,8 @@ class States {
   AM_DEVICE void enter(const Chunk& chunk, i32 i) {
     if (reverse ? !chunk.continues : chunk.origin != kCarried) state = {};
     if (chunk.origin == kPadding) return;
-    const i32 given = reverse ? chunk.closes : chunk.origin, last = reverse && i == 0 ? row.index : -1;
+    const i32 given = reverse ? chunk.closes : chunk.origin,
+              last = reverse && i == 0 ? row.index : -1;
     if (given < 0 && last < 0) return;
     AM_NO_UNROLL for (int second = 0; second < 2; ++second) {
       const View<4>& view = second ? p.dfinal : reverse ? p.dends : p.given;
@@ -167,12 +189,16 @@ class States {
     u8* to = first_kept + slot * (4 * p.kept.tiles.stride[0]);
     const u8* from = reinterpret_cast<const u8*>(&shared().outgoing);
     wave_barrier();
-    each_run_of_strip<E>([&](int at) { store_packed(reinterpret_cast<u32*>(to + at), load_packed<4>(reinterpret_cast<const u32*>(from + at))); });
+    each_run_of_strip<E>([&](int at) {
+      store_packed(reinterpret_cast<u32*>(to + at),
+                   load_packed<4>(reinterpret_cast<const u32*>(from + at)));
+    });
   }
 
   AM_DEVICE void leave(const Chunk& chunk, i32 i) {
     i64 which = reverse ? chunk.origin : -1;
-    if (!p.keeps_all && index(i) + 1 == segment * segment_length) which = i64(row.index) * p.parts.value + segment++ - 1;
+    if (!p.keeps_all && index(i) + 1 == segment * segment_length)
+      which = i64(row.index) * p.parts.value + segment++ - 1;
     if (which >= 0 && p.out.present()) store_sums(p.out, patch(p.out, which), state);
   }
 
@@ -183,13 +209,16 @@ class States {
   const bool reverse;
   const Stream<E> streams[2] = {{source(0), u32(thread_index())}, {source(1), u32(thread_index())}};
   const Step* const all_steps = row.steps(head);
-  u8* const first_kept = kept_tile(p.kept, reverse, 0, slab_head.remainder * p.p_tiles.value + tile.remainder, n.remainder);
+  u8* const first_kept = kept_tile(
+      p.kept, reverse, 0, slab_head.remainder* p.p_tiles.value + tile.remainder, n.remainder);
   const i32 segment_length = segment_start(1);
   i32 first = 0, count = 0, segment = 0, now = 0, spare = kDepth - 1;
   Sums<E> state;
 };
 
 template <class E>
-AM_DEVICE void states(const SsdStatesParams& p, u32 block) { States<E>(p, block).run(); }
+AM_DEVICE void states(const SsdStatesParams& p, u32 block) {
+  States<E>(p, block).run();
+}
 
 }  // namespace am::ssd

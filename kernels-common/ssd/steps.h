@@ -16,7 +16,8 @@ AM_DEVICE float from_lane(float value, i32 lane) {
 
 AM_DEVICE double from_lane(double value, i32 lane) {
   const auto halves = bit_cast<Array<float, 2>>(value);
-  return bit_cast<double>(Array<float, 2>{{from_lane(halves[0], lane), from_lane(halves[1], lane)}});
+  return bit_cast<double>(
+      Array<float, 2>{{from_lane(halves[0], lane), from_lane(halves[1], lane)}});
 }
 
 // The sum over the lanes before this one, or with DIRECTION -1 after it.
@@ -55,26 +56,31 @@ struct StepLane {
   AM_DEVICE void read_biased(float* to, i32 row, const Chunk& chunk, const Own& bias) const {
     u32 words[kLaneTokens] = {};
     const u32 used = bits_within(token(chunk, 0), 0, kLaneTokens, 0, chunk.start + chunk.used());
-    fetch_elements<kLaneTokens>(words, in.dt, in.dt.offset(row, token(chunk, 0), head), in.dt.stride[1], used);
+    fetch_elements<kLaneTokens>(words, in.dt, in.dt.offset(row, token(chunk, 0), head),
+                                in.dt.stride[1], used);
     widen_elements<kLaneTokens>(to, in.dt.dtype, words);
     AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) to[i] += bias.value();
   }
 
   AM_DEVICE float activated(float biased) const { return in.softplus ? softplus(biased) : biased; }
   // A NaN stays one.
-  AM_DEVICE float clamped(float step) const { return step < in.least ? in.least : step > in.most ? in.most : step; }
+  AM_DEVICE float clamped(float step) const {
+    return step < in.least ? in.least : step > in.most ? in.most : step;
+  }
 };
 
 // Gives states that no chunk will write their values: those of empty ranges, or zero.
 AM_DEVICE void fill_state(const SsdFill& fill, const SsdLayout& layout, u32 block) {
   const i32 index = block / layout.nheads, head = block % layout.nheads;
   const i64* offsets = fill.offsets.as<i64>();
-  const bool is_empty = fill.offsets.present() ? offsets[index] == offsets[index + 1] : layout.seqlen == 0;
+  const bool is_empty =
+      fill.offsets.present() ? offsets[index] == offsets[index + 1] : layout.seqlen == 0;
   const i64 slot = fill.slots.present() ? load_index(fill.slots, fill.slots.offset(index)) : index;
   if ((fill.only_empty && !is_empty) || u64(slot) >= u64(fill.pool)) return;
   AM_NO_UNROLL for (i32 p = thread_index() / kStepLanes; p < layout.headdim; p += kStepHeads) {
     AM_NO_UNROLL for (i32 n = thread_index() % kStepLanes; n < layout.dstate; n += kStepLanes) {
-      const float value = is_empty ? load_or(fill.from, fill.from.offset(index, head, p, n), 0.0f) : 0.0f;
+      const float value =
+          is_empty ? load_or(fill.from, fill.from.offset(index, head, p, n), 0.0f) : 0.0f;
       store(fill.to, fill.to.offset(slot, head, p, n), value);
     }
   }
@@ -105,7 +111,8 @@ AM_DEVICE void prepare(const SsdPrepareParams& p, u32 block) {
       const double log = before + logs[i];
       const float extra = p.fine ? float(log - float(log)) : exp2_fast(float(log));
       const Step step = {float(log), sizes[i], sizes[i] * exp2_fast(float(total - log)), extra};
-      if (lane.is_real && lane.token(chunk, i) < chunk.end) store_record(row.steps(lane.head) + lane.token(chunk, i), step);
+      if (lane.is_real && lane.token(chunk, i) < chunk.end)
+        store_record(row.steps(lane.head) + lane.token(chunk, i), step);
     }
   }
 }
@@ -120,7 +127,8 @@ AM_DEVICE void finish(const SsdFinishParams& p, u32 block) {
   AM_NO_UNROLL for (i32 k = lane.turn.remainder; k < row.count; k += p.steps.turns.value) {
     const Chunk chunk = row[k];
     const auto findings = [&](i32 part, int i) {
-      return p.findings.as<Findings>()[p.findings.offset(part, row.index, lane.head) / 4 + lane.token(chunk, i)];
+      return p.findings
+          .as<Findings>()[p.findings.offset(part, row.index, lane.head) / 4 + lane.token(chunk, i)];
     };
     Findings found[kLaneTokens] = {};
     AM_UNROLL for (int i = 0; i < kLaneTokens; ++i) {
@@ -133,7 +141,9 @@ AM_DEVICE void finish(const SsdFinishParams& p, u32 block) {
       if (lane.token(chunk, i) >= chunk.start + chunk.used()) continue;
       const float step = lane.activated(biased[i]);
       sizes[i] = lane.clamped(step);
-      slopes[i] = step < p.steps.least || step > p.steps.most ? 0.0f : p.steps.softplus ? sigmoid(biased[i]) : 1.0f;
+      slopes[i] = step < p.steps.least || step > p.steps.most ? 0.0f
+                  : p.steps.softplus                          ? sigmoid(biased[i])
+                                                              : 1.0f;
       AM_NO_UNROLL for (i32 part = 1; part < p.parts; ++part) found[i].add(findings(part, i));
       own_back += found[i].to_earlier;
       own_on += found[i].through_end * sizes[i];
@@ -144,14 +154,18 @@ AM_DEVICE void finish(const SsdFinishParams& p, u32 block) {
       const i32 token = lane.token(chunk, i);
       const float dlog = dlogs[i] + on;
       on += found[i].through_end * sizes[i];
-      const float ddt = slopes[i] == 0.0f ? 0.0f : slopes[i] * fma(a.value(), dlog, found[i].through_end + found[i].within);
+      const float ddt = slopes[i] == 0.0f ? 0.0f
+                                          : slopes[i] * fma(a.value(), dlog,
+                                                            found[i].through_end + found[i].within);
       if (token < chunk.start + chunk.used()) da = fma(sizes[i], dlog, da);
       dbias += ddt;
       dd += found[i].skip;
-      if (lane.is_real && token < chunk.end) store(p.ddt, p.ddt.offset(row.index, token, lane.head), ddt);
+      if (lane.is_real && token < chunk.end)
+        store(p.ddt, p.ddt.offset(row.index, token, lane.head), ddt);
     }
   }
-  const float sums[] = {wave_sum<kStepLanes>(da), wave_sum<kStepLanes>(dbias), wave_sum<kStepLanes>(dd)};
+  const float sums[] = {wave_sum<kStepLanes>(da), wave_sum<kStepLanes>(dbias),
+                        wave_sum<kStepLanes>(dd)};
   AM_UNROLL for (int i = 0; i < 3; ++i) {
     if (p.sums[i].present() && lane.is_real && thread_index() % kStepLanes == 0) {
       p.sums[i].as<float>()[p.sums[i].offset(lane.heads.quotient, lane.head)] = sums[i];

@@ -42,7 +42,9 @@ struct Strip {
   AM_DEVICE bool has(int n) const { return n == 0 || n < p.n_tiles; }
 
   // The decay from after a token to the chunk's end.
-  AM_DEVICE float to_end(const Step& step) const { return exp2_fast(steps[E::kSize - 1].template log_since<E::kFine>(step)); }
+  AM_DEVICE float to_end(const Step& step) const {
+    return exp2_fast(steps[E::kSize - 1].template log_since<E::kFine>(step));
+  }
 };
 
 }  // namespace am::ssd

@@ -52,7 +52,8 @@ template <class E>
 class Stream {
  public:
   AM_DEVICE Stream(const Source& source, u32 thread) : view(source.view), thread(thread) {
-    const i64 offset = i64(source.row) * i32(view.stride[0]) + i64(source.head) * i32(view.stride[2]);
+    const i64 offset =
+        i64(source.row) * i32(view.stride[0]) + i64(source.head) * i32(view.stride[2]);
     const i32 feature = source.first + thread % kRuns * kRun;
     pitch = i32(view.stride[1]) * i32(kBytes), features = source.total - feature;
     start = view.data + (offset + feature) * kBytes + i64(thread / kRuns) * pitch;
@@ -63,13 +64,16 @@ class Stream {
     const i32 first = thread / kRuns, rows = n * E::kSize < features ? chunk.used() - first : 0;
     AM_UNROLL for (i32 i = 0; i < E::kSize; i += E::kThreads / kRuns) {
       const i32 within = i % E::kSwizzledRows;
-      u8* to = static_cast<u8*>(tile.run(first + within, thread % kRuns)) + (i - within) * E::kSize * kBytes;
-      copy_async(to, start + i64(chunk.start + i) * pitch + n * E::kSize * kBytes, i < rows, view.data);
+      u8* to = static_cast<u8*>(tile.run(first + within, thread % kRuns)) +
+               (i - within) * E::kSize * kBytes;
+      copy_async(to, start + i64(chunk.start + i) * pitch + n * E::kSize * kBytes, i < rows,
+                 view.data);
     }
   }
 
  private:
-  static constexpr u32 kBytes = E::kCopied == kF32 ? 4 : 2, kRun = 16 / kBytes, kRuns = E::kSize / kRun;
+  static constexpr u32 kBytes = E::kCopied == kF32 ? 4 : 2, kRun = 16 / kBytes,
+                       kRuns = E::kSize / kRun;
 
   const View<4>& view;
   const u32 thread;
@@ -79,17 +83,20 @@ class Stream {
 
 // For any source.
 template <class E>
-AM_DEVICE void convert_tile(typename E::Tile& tile, const Source& source, const Chunk& chunk, u32 thread) {
+AM_DEVICE void convert_tile(typename E::Tile& tile, const Source& source, const Chunk& chunk,
+                            u32 thread) {
   constexpr u32 kRuns = E::kSize / 8, kRowsAtOnce = E::kThreads / kRuns;
   constexpr int kInFlight = E::kFine ? E::kSize / kRowsAtOnce : 1;
   const i32 column = thread % kRuns * 8, feature = source.first + column;
   const View<4>& view = source.view;
-  AM_NO_UNROLL for (i32 first = thread / kRuns; first < E::kSize; first += kInFlight * kRowsAtOnce) {
+  AM_NO_UNROLL for (i32 first = thread / kRuns; first < E::kSize;
+                    first += kInFlight * kRowsAtOnce) {
     Eight fetched[kInFlight];
     AM_UNROLL for (int i = 0; i < kInFlight; ++i) {
       const i32 row = first + i * kRowsAtOnce;
       const i32 count = row < chunk.used() ? source.total - feature : 0;
-      fetched[i].fetch(view, view.offset(source.row, chunk.start + row, source.head, feature), count);
+      fetched[i].fetch(view, view.offset(source.row, chunk.start + row, source.head, feature),
+                       count);
     }
     AM_UNROLL for (int i = 0; i < kInFlight; ++i) {
       float values[8];
@@ -111,7 +118,8 @@ AM_DEVICE void convert_tiles(i32 count, const Chunk& chunk, Place place, Describ
 template <class E>
 AM_DEVICE void load_steps(Step* to, const Step* row, const Chunk& chunk) {
   const i32 thread = afresh(thread_index());
-  if (thread < E::kSize) copy_async(to + thread, row + min(chunk.start + thread, chunk.end - 1), true, row);
+  if (thread < E::kSize)
+    copy_async(to + thread, row + min(chunk.start + thread, chunk.end - 1), true, row);
 }
 
 // Copies the wave's 16 rows of a tile as they lie, to or from a tile in global memory.

@@ -19,7 +19,8 @@ struct Within {
     x_dy.receive();
     Paths paths = follow(strip, rows, x_dy, held[1], held[0]);
     u32 skip_bits = 0;
-    fetch_elements<1>(&skip_bits, p.d, p.d.offset(0, strip.head), 0, p.d.present() && p.d.stride[3] == 0 && strip.chunk.used() > 0);
+    fetch_elements<1>(&skip_bits, p.d, p.d.offset(0, strip.head), 0,
+                      p.d.present() && p.d.stride[3] == 0 && strip.chunk.used() > 0);
     note(strip, rows, paths);
     float to_end[E::kRows];
     AM_UNROLL for (int r = 0; r < E::kRows; ++r) to_end[r] = strip.to_end(rows[r]);
@@ -52,7 +53,8 @@ struct Within {
     // (B C^T) * L.
     typename E::Operand mixing;
     // Sums over each row and each column, without the diagonal; and the diagonal's two factors.
-    float leaving[E::kRows] = {}, arriving[E::kColumns] = {}, x_dy[E::kRows] = {}, score[E::kRows] = {};
+    float leaving[E::kRows] = {}, arriving[E::kColumns] = {}, x_dy[E::kRows] = {},
+          score[E::kRows] = {};
   };
 
   // sums = B right^T, over the tiles of the state. It waits for every product.
@@ -67,14 +69,16 @@ struct Within {
     sums.receive();
   }
 
-  static AM_DEVICE Paths follow(const Strip<E>& strip, const Step* rows, const Sums<E>& x_dy, const Sums<E>& scores, Sums<E>& k) {
+  static AM_DEVICE Paths follow(const Strip<E>& strip, const Step* rows, const Sums<E>& x_dy,
+                                const Sums<E>& scores, Sums<E>& k) {
     Paths paths;
     float mixing[E::kValues];
     i32 diagonal[E::kRows];
     AM_UNROLL for (int r = 0; r < E::kRows; ++r) diagonal[r] = afresh(E::row(r) - E::column(0));
     each_by_column<E>(strip.steps, [&](int i, const Step& later) {
       const int r = E::slot(i);
-      const float decay = causal_decay(later.log_since<E::kFine>(rows[r]), E::column_step(i) >= diagonal[r]);
+      const float decay =
+          causal_decay(later.log_since<E::kFine>(rows[r]), E::column_step(i) >= diagonal[r]);
       const float weighted = x_dy[i] * decay, path = weighted * scores[i];
       k[i] = fma(weighted, rows[r].size, k[i]);
       mixing[i] = scores[i] * decay;
@@ -82,7 +86,8 @@ struct Within {
         paths.x_dy[r] = x_dy[i], paths.score[r] = scores[i];
       } else {
         paths.leaving[r] += path;
-        paths.arriving[E::column_slot(i)] = fma(path, rows[r].size, paths.arriving[E::column_slot(i)]);
+        paths.arriving[E::column_slot(i)] =
+            fma(path, rows[r].size, paths.arriving[E::column_slot(i)]);
       }
     });
     paths.mixing.set(mixing);
@@ -93,18 +98,22 @@ struct Within {
   // off at s. One on the diagonal would only add rounding.
   static AM_DEVICE void note(const Strip<E>& strip, const Step* rows, Paths& paths) {
     AM_UNROLL for (int r = 0; r < E::kRows; ++r) {
-      const float leaving = E::row_sum(paths.leaving[r]), own = E::row_sum(paths.x_dy[r] * paths.score[r]);
-      const Findings found = {-leaving * rows[r].size, 0.0f, leaving + own, E::row_sum(paths.x_dy[r])};
+      const float leaving = E::row_sum(paths.leaving[r]),
+                  own = E::row_sum(paths.x_dy[r] * paths.score[r]);
+      const Findings found = {-leaving * rows[r].size, 0.0f, leaving + own,
+                              E::row_sum(paths.x_dy[r])};
       if (E::column(0) == 0) store_record(strip.notes.within + E::row(r), found);
     }
-    fold<E::kRowLanesFrom, E::kColumns>(strip.notes.columns[E::first_row() / 16], paths.arriving, 0);
+    fold<E::kRowLanesFrom, E::kColumns>(strip.notes.columns[E::first_row() / 16], paths.arriving,
+                                        0);
   }
 
   // Sums columns over the wave's rows. Partners swap halves while they have more than one.
   template <int MASK, int COUNT>
   static AM_DEVICE void fold(float* to, float* values, i32 first) {
     if constexpr (MASK >= E::kRowLanesTo) {
-      AM_UNROLL for (int i = 0; i < COUNT; ++i) to[E::column(E::value_at(0, first + i))] = values[i];
+      AM_UNROLL for (int i = 0; i < COUNT; ++i)
+        to[E::column(E::value_at(0, first + i))] = values[i];
     } else if constexpr (COUNT == 1) {
       values[0] += shuffle_xor<MASK>(values[0]);
       fold<2 * MASK, 1>(to, values, first);
@@ -119,16 +128,19 @@ struct Within {
   }
 
   static AM_DEVICE Patch patch(const Strip<E>& strip, const View<4>& view, i32 rows) {
-    return {view.offset(strip.row, strip.head, strip.chunk.start, strip.feature), rows, strip.p.layout.headdim - strip.feature};
+    return {view.offset(strip.row, strip.head, strip.chunk.start, strip.feature), rows,
+            strip.p.layout.headdim - strip.feature};
   }
 
   // The first launch adds a D that has a value for each feature, and the others what came before.
-  static AM_DEVICE void add_the_rest(const Strip<E>& strip, const typename E::Operand& dy, Sums<E>& dx) {
+  static AM_DEVICE void add_the_rest(const Strip<E>& strip, const typename E::Operand& dy,
+                                     Sums<E>& dx) {
     const SsdBackwardParams& p = strip.p;
     if (p.is_first && p.d.stride[3] == 0) return;
     const View<4>& view = p.is_first ? p.d : p.carry;
     const Sums<E> more = load_sums<E>(view, patch(strip, view, strip.chunk.used()));
-    AM_UNROLL for (int i = 0; i < E::kValues; ++i) dx[i] = fma(more[i], p.is_first ? dy[i] : 1.0f, dx[i]);
+    AM_UNROLL for (int i = 0; i < E::kValues; ++i)
+      dx[i] = fma(more[i], p.is_first ? dy[i] : 1.0f, dx[i]);
   }
 
   // Each wave turns its own rows into runs, through shared memory.
@@ -142,9 +154,11 @@ struct Within {
     wave_barrier();
     constexpr u32 kRuns = E::kSize / 8, kRowsAtOnce = kWave / kRuns;
     const u32 lane = afresh(thread_index()) & (kWave - 1), column = lane % kRuns * 8;
-    const i32 first = E::first_row() + lane / kRuns, count = p.layout.headdim - strip.feature - i32(column);
+    const i32 first = E::first_row() + lane / kRuns,
+              count = p.layout.headdim - strip.feature - i32(column);
     const i32 rows = count > 0 ? strip.chunk.length() - first : 0;
-    i64 offset = p.dx.offset(strip.row, strip.chunk.start + first, strip.head, strip.feature + column);
+    i64 offset =
+        p.dx.offset(strip.row, strip.chunk.start + first, strip.head, strip.feature + column);
     if (!E::kFine && p.is_plain) {
       AM_UNROLL for (i32 i = 0; i < 16; i += kRowsAtOnce, offset += kRowsAtOnce * p.dx.stride[1]) {
         const auto run = load_packed<4>(static_cast<const u32*>(tile.run(first + i, column / 8)));
@@ -152,7 +166,8 @@ struct Within {
       }
       return;
     }
-    AM_NO_UNROLL for (i32 i = 0; i < min(rows, 16); i += kRowsAtOnce, offset += kRowsAtOnce * p.dx.stride[1]) {
+    AM_NO_UNROLL for (i32 i = 0; i < min(rows, 16);
+                      i += kRowsAtOnce, offset += kRowsAtOnce * p.dx.stride[1]) {
       float values[8];
       tile.get_eight(first + i, column, values);
       Eight::write(p.dx, offset, count, values);
