@@ -1,0 +1,25 @@
+"""The two scans away from their usual shapes: one thing changed at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from benchmarks import scan, ssd
+from benchmarks.harness import Case, Library
+
+_DTYPES: list[dict[str, Any]] = [{"dtype": torch.float16}, {"dtype": torch.float32}]
+_BOTH: list[dict[str, Any]] = [
+    *_DTYPES,
+    *({"dstate": dstate} for dstate in (8, 64, 256)),
+    {"ngroups": 8},
+    {"seqlen": 2047},
+    {"batch": 256, "seqlen": 49},
+]
+
+
+def cases(library: Library) -> Iterator[Case]:
+    for change in [*_BOTH, {"dstate": 1}, {"channel_last": True}]:
+        yield from scan.cases_of(library, **{"batch": 8, "dim": 1536, "seqlen": 2048, **change})
+    for change in [*_BOTH, {"nheads": 128}, {"batch": 1, "seqlen": 16384, "nheads": 16}]:
+        yield from ssd.cases_of(library, **{"batch": 8, "seqlen": 2048, **change})
