@@ -44,6 +44,22 @@ def test_matches_the_recurrence(device, dtype, backward, order, is_complex):
     assert out.is_contiguous()
 
 
+@pytest.mark.tiny
+@pytest.mark.parametrize(
+    ("dim", "seqlen", "dstate"), [(64, 64, 16), (4, 512, 3), (32, 256, 4), (128, 32, 20)]
+)
+def test_whole_aligned_tiles(device, dim, seqlen, dstate):
+    """Each way of sharing a channel's steps among lanes, on the short path for 16-bit tiles."""
+    check_scan(scan_inputs(device, torch.bfloat16, batch=1, dim=dim, seqlen=seqlen, dstate=dstate))
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize("is_complex", [False, True], ids=["real", "complex"])
+def test_a_long_row_with_a_constant_b(device, is_complex):
+    arguments = scan_inputs(device, batch=1, dim=3, seqlen=130, dstate=3, is_complex=is_complex)
+    check_scan(arguments | {"B": torch.randn_like(arguments["A"])})
+
+
 @pytest.mark.parametrize("optional", [(), *((name,) for name in OPTIONAL)], ids=str)
 def test_each_optional_tensor_is_optional(device, optional):
     check_scan(scan_inputs(device, optional=optional), return_last_state=False)

@@ -23,6 +23,29 @@ def test_matches_the_recurrence(device, dtype, headdim, dstate, backward):
     assert (out.dtype, final.dtype) == (dtype, torch.float32)
 
 
+@pytest.mark.tiny
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_ungated_gradients_use_the_matrix_units(device, dtype):
+    sizes = {"nheads": 2, "headdim": 64, "dstate": 128}
+    optional = ("D", "dt_bias", "initial_states")
+    check_ssd(ssd_inputs(device, dtype, **sizes, optional=optional), return_final_states=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("batch", "seqlen", "nheads", "headdim", "ngroups", "dstate"),
+    [(1, 900, 2, 64, 1, 64), (2, 130, 6, 24, 2, 200), (1, 200, 4, 130, 1, 17), (3, 40, 4, 8, 4, 8)],
+)
+def test_ungated_shapes(device, dtype, batch, seqlen, nheads, headdim, ngroups, dstate):
+    """Long enough to be cut into segments, and with states that take several launches."""
+    sizes = {"batch": batch, "seqlen": seqlen, "nheads": nheads, "headdim": headdim}
+    sizes |= {"ngroups": ngroups, "dstate": dstate}
+    arguments = ssd_inputs(device, dtype, **sizes, optional=("D", "dt_bias"))
+    if ngroups > 1:
+        arguments["D"] = torch.randn(nheads, headdim, device=device)
+    check_ssd(arguments, return_final_states=True)
+
+
 @pytest.mark.parametrize("optional", [(), *((name,) for name in OPTIONAL)], ids=str)
 def test_each_optional_tensor_is_optional(device, optional):
     check_ssd(ssd_inputs(device, optional=optional))

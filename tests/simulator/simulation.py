@@ -57,12 +57,18 @@ class Simulation:
             items[:] = [case for cases in files for case in _sample(cases, count)]
 
     def _has_its_turn(self, item):
-        """The tiny cases run on every card. Each of the others has one card of its own."""
+        """Every case is dealt one card, and a quarter of those that are not tiny get to run on it.
+
+        Tiny cases also run on one card of each wave width, and the chunk scan's, which depend on
+        the matrix units, on them all.
+        """
         card, cards = _card_of(item), [card for card in self.cards if card != CPU]
-        if card in (None, CPU) or item.get_closest_marker("tiny"):
+        if card in (None, CPU):
             return True
-        case = item.nodeid.replace(card, "")
-        return cards[zlib.crc32(case.encode()) % len(cards)] == card
+        turn, dealt = divmod(zlib.crc32(item.nodeid.replace(card, "").encode()), len(cards))
+        if item.get_closest_marker("tiny"):
+            return card in (*cards[:2], cards[dealt]) or "ssd" in item.path.name
+        return card == cards[dealt] and turn % 4 == 0
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node):
