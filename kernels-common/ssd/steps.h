@@ -10,14 +10,14 @@ constexpr int kStepThreads = 256, kStepLanes = 32, kStepHeads = kStepThreads / k
 // The most tokens of a chunk that a lane has.
 constexpr int kLaneTokens = 2;
 
-AM_DEVICE float from_lane(float value, i32 lane) {
+template <class T>
+AM_DEVICE T from_lane(T value, i32 lane) {
   return shuffle(value, (thread_index() & (kWave - kStepLanes)) + lane);
 }
 
 AM_DEVICE double from_lane(double value, i32 lane) {
-  const auto halves = bit_cast<Array<float, 2>>(value);
-  return bit_cast<double>(
-      Array<float, 2>{{from_lane(halves[0], lane), from_lane(halves[1], lane)}});
+  const u64 bits = bit_cast<u64>(value);
+  return bit_cast<double>(u64(from_lane(u32(bits >> 32), lane)) << 32 | from_lane(u32(bits), lane));
 }
 
 // The sum over the lanes before this one, or with DIRECTION -1 after it.

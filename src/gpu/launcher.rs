@@ -100,7 +100,8 @@ impl Gpu {
         let max_blocks = self.driver.max_blocks(launch.threads);
         let (threads, shared) = (launch.threads, launch.shared as u32);
         split_grid(launch, max_blocks, |blocks, argument| {
-            let grid = Grid { blocks, threads, shared, may_start_early: self.may_start_early };
+            let may_start_early = self.may_start_early && launch.may_start_early;
+            let grid = Grid { blocks, threads, shared, may_start_early };
             // SAFETY: `Launch::new` wrote the argument from the kernel's own parameter struct, whose
             // views are of tensors that stay allocated until the stream has run it.
             unsafe { self.driver.launch(function, grid, argument, stream) }

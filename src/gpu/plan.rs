@@ -65,6 +65,8 @@ pub struct Launch {
     pub argument: Vec<u8>,
     /// Where `first_block` is in `argument`. It is zero until a driver splits the grid.
     pub first_block_offset: usize,
+    /// Whether its blocks may take their places while the kernel before it still runs.
+    pub may_start_early: bool,
 }
 
 impl Launch {
@@ -83,7 +85,25 @@ impl Launch {
         params.write(&mut argument);
         let blocks = to_i32("the number of thread blocks", blocks)? as u32;
         let threads = threads as u32;
-        Ok(Self { unit, kernel, blocks, threads, shared, argument, first_block_offset })
+        Ok(Self {
+            unit,
+            kernel,
+            blocks,
+            threads,
+            shared,
+            argument,
+            first_block_offset,
+            may_start_early: true,
+        })
+    }
+
+    /// For a few long blocks, several to a compute unit. Placed early, they would crowd onto the
+    /// units that fall free first, and stay there.
+    pub fn spread_evenly(self) -> Self {
+        Self {
+            may_start_early: std::env::var("K_EARLY").is_ok(), // KNOB
+            ..self
+        }
     }
 }
 

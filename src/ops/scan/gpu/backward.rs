@@ -168,9 +168,10 @@ pub fn backward(
     let blocks = workers * channel_blocks;
     if chunks > 1 {
         let params = ScanBackwardParams { adjoints: summaries.into(), ..params };
-        launches.push(Launch::new(&UNIT, summary, blocks, THREADS, shared, &params)?);
+        launches
+            .push(Launch::new(&UNIT, summary, blocks, THREADS, shared, &params)?.spread_evenly());
     }
-    launches.push(Launch::new(&UNIT, main, blocks, THREADS, shared, &params)?);
+    launches.push(Launch::new(&UNIT, main, blocks, THREADS, shared, &params)?.spread_evenly());
     launches.push(reduce(device, &partials.pairs)?);
     Ok(launches)
 }

@@ -140,7 +140,7 @@ pub fn forward(problem: &Forward, device: &Device) -> Result<Launch> {
         room_floats: shape.room_floats as i32,
     };
     let blocks = shape.blocks(inputs, inputs.ranges());
-    Launch::new(&UNIT, shape.kernel, blocks, THREADS, shape.shared, &params)
+    Ok(Launch::new(&UNIT, shape.kernel, blocks, THREADS, shape.shared, &params)?.spread_evenly())
 }
 
 fn describe_pool(pool: Option<Pool>, states: Option<Tensor>) -> ScanPool {

@@ -109,14 +109,10 @@ pub fn backward(
         if !tiles.is_empty() {
             let (blocks, bytes) =
                 (batch * 2 * heads * p_tiles * n_tiles, engine.states_bytes(device));
-            launches.push(Launch::new(
-                &FORWARD_UNIT,
-                &engine.states,
-                blocks,
-                threads,
-                bytes,
-                &walk,
-            )?);
+            launches.push(
+                Launch::new(&FORWARD_UNIT, &engine.states, blocks, threads, bytes, &walk)?
+                    .spread_evenly(),
+            );
         }
         (params.first_head, params.slices) =
             (first as i32, Divisor::new("nheads", heads / slice_heads)?);

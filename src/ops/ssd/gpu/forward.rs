@@ -143,7 +143,10 @@ pub fn walks(
             ..states(inputs, engine, steps, inputs.x)?
         };
         let (blocks, bytes) = (shape[0] * nheads * p_tiles * n_tiles, engine.states_bytes(device));
-        launches.push(Launch::new(&FORWARD_UNIT, &engine.states, blocks, threads, bytes, &params)?);
+        launches.push(
+            Launch::new(&FORWARD_UNIT, &engine.states, blocks, threads, bytes, &params)?
+                .spread_evenly(),
+        );
     }
 
     let mut params = SsdForwardParams {
@@ -175,7 +178,9 @@ pub fn walks(
     for pass in 0..passes {
         params.first_state = (pass * held * engine.size) as i32;
         (params.emit.is_first, params.emit.is_last) = (pass == 0, pass + 1 == passes);
-        launches.push(Launch::new(&FORWARD_UNIT, kernel, blocks, threads, shared, &params)?);
+        let launch = Launch::new(&FORWARD_UNIT, kernel, blocks, threads, shared, &params)?;
+        // With three stages a unit holds one block, wherever that is placed.
+        launches.push(if stages == 3 { launch } else { launch.spread_evenly() });
     }
     Ok(launches)
 }
