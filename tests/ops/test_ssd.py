@@ -7,7 +7,7 @@ import torch
 
 from anymamba import mamba_chunk_scan_combined
 from tests.support.accuracy import assert_accurate
-from tests.support.ssd import OPTIONAL, check_ssd, results_and_gradients, ssd_inputs, ssd_recurrence
+from tests.support.ssd import OPTIONAL, PER_HEAD, check_ssd, results_and_gradients, ssd_inputs, ssd_recurrence
 from tests.support.tensors import DTYPES, exact, far_apart, laid_out, with_gradients
 
 TOKEN_TENSORS = ("x", "dt", "B", "C", "z")
@@ -28,7 +28,15 @@ def test_matches_the_recurrence(device, dtype, headdim, dstate, backward):
 def test_ungated_gradients_use_the_matrix_units(device, dtype):
     sizes = {"nheads": 2, "headdim": 64, "dstate": 128}
     optional = ("D", "dt_bias", "initial_states")
-    check_ssd(ssd_inputs(device, dtype, **sizes, optional=optional), return_final_states=True)
+    arguments = ssd_inputs(device, dtype, **sizes, optional=optional)
+    check_ssd(arguments, constant=PER_HEAD, return_final_states=True)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_ungated_gradients_of_64_heads(device, dtype):
+    sizes = {"seqlen": 300, "nheads": 64, "headdim": 16, "dstate": 32}
+    check_ssd(ssd_inputs(device, dtype, **sizes, optional=("D", "dt_bias")))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -43,7 +51,7 @@ def test_ungated_shapes(device, dtype, batch, seqlen, nheads, headdim, ngroups, 
     arguments = ssd_inputs(device, dtype, **sizes, optional=("D", "dt_bias"))
     if ngroups > 1:
         arguments["D"] = torch.randn(nheads, headdim, device=device)
-    check_ssd(arguments, return_final_states=True)
+    check_ssd(arguments, constant=PER_HEAD, return_final_states=True)
 
 
 @pytest.mark.parametrize("optional", [(), *((name,) for name in OPTIONAL)], ids=str)

@@ -7,7 +7,7 @@ import torch
 
 from anymamba import mamba_chunk_scan_combined
 from tests.support.accuracy import assert_accurate
-from tests.support.ssd import check_ssd, results_and_gradients, ssd_inputs
+from tests.support.ssd import PER_HEAD, check_ssd, results_and_gradients, ssd_inputs
 from tests.support.tensors import packing
 
 TOKEN_TENSORS = ("x", "dt", "B", "C", "z")
@@ -64,7 +64,8 @@ def test_cu_seqlens_alone_locates_states_and_restarts_nothing(device):
 @pytest.mark.tiny
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_sequences_that_start_inside_a_chunk_decay_from_their_own_start(device, dtype):
-    *_, states = check_ssd(resumed(device, [25, 0, 70, 1], (1, 100), dtype))
+    constant = () if dtype == torch.float32 else PER_HEAD
+    *_, states = check_ssd(resumed(device, [25, 0, 70, 1], (1, 100), dtype), constant=constant)
     assert states.dtype == dtype
 
 
@@ -88,7 +89,8 @@ def test_each_sequence_resumes_from_its_own_state(device, lengths, shape):
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_resumed_sequences_at_a_models_sizes(device, dtype):
-    check_ssd(resumed(device, [70, 130, 9], (1, 215), dtype, headdim=64, dstate=128))
+    arguments = resumed(device, [70, 130, 9], (1, 215), dtype, headdim=64, dstate=128)
+    check_ssd(arguments, constant=() if dtype == torch.float32 else PER_HEAD)
 
 
 def test_packed_equals_separate_runs(device):

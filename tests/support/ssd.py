@@ -11,6 +11,9 @@ from anymamba import mamba_chunk_scan_combined
 from tests.support.accuracy import assert_matches_reference, differentiate
 from tests.support.tensors import with_gradients
 
+# On matrix units, the gradients of these sum terms that were rounded to 16 bits. With a head or two,
+# the sum may be near zero by chance, so their relative error is checked in a case with many heads.
+PER_HEAD = ("A", "dt_bias")
 OPTIONAL = ("D", "z", "dt_bias", "initial_states")
 
 
@@ -102,9 +105,11 @@ def ssd_inputs(
     return kept | {"chunk_size": 64, "dt_softplus": True}
 
 
-def check_ssd(arguments, *, backward=True, **more):
-    """Compare every result, and every gradient if ``backward``, with the recurrence."""
+def check_ssd(arguments, *, backward=True, constant=(), **more):
+    """Compare every result with the recurrence, and if ``backward``, the gradient of every argument
+    that is not named in ``constant``."""
     arguments = with_gradients(arguments | more, backward)
+    arguments |= {name: arguments[name].detach() for name in constant}
     return assert_matches_reference(
         mamba_chunk_scan_combined, ssd_recurrence, arguments, precision=arguments["x"].dtype
     )
