@@ -70,8 +70,8 @@ class Backward {
   struct Begun {
     // Entry `i + 1` of `states` is first what step `i` adds, and then the state after it.
     Number decays[kLaneSteps], states[kLaneSteps + 1], rate, da;
-    Relay<1, kLanes, Number> on;
-    Relay<-1, kLanes, Number> back;
+    // `states[0]` and `adjoint` are first what enters the tile, and then what enters the lane.
+    Number adjoint, through, state_alone, adjoint_alone;
   };
 
   AM_DEVICE Records<Number, kChannels> records() const { return {p, channels, worker}; }
@@ -249,10 +249,10 @@ class Backward {
     Begun begun[kOwn];
     AM_UNROLL for (int j = 0; j < kOwn; ++j)
       begin(j, record[j * kChannels / 2], b, c, steps, begun[j]);
-    // Taking the scans in turn lets each one's shuffles travel while the others' are issued.
-    AM_UNROLL for (int i = 1; i < kLanes; ++i) {
-      AM_UNROLL for (int j = 0; j < kOwn; ++j)
-        begun[j].on.pass(lane.time), begun[j].back.pass(lane.time);
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
+      Begun& own = begun[j];
+      own.states[0] = entering_of_four<1>(lane.time, own.states[0], own.through, own.state_alone);
+      own.adjoint = entering_of_four<-1>(lane.time, own.adjoint, own.through, own.adjoint_alone);
     }
     // dB for each step, then dC.
     Number sums[2 * kLaneSteps], adjoints[kOwn], das[kOwn];
@@ -279,18 +279,18 @@ class Backward {
                        const Steps& steps, Begun& begun) const {
     const float *step = steps.step + j * kLaneSteps, *input = steps.input + j * kLaneSteps,
                 *dy = steps.dy + j * kLaneSteps;
-    const Number through = decay(record.rate, steps.sum[j]);
+    begun.through = decay(record.rate, steps.sum[j]);
     Number alone;
     AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
       begun.decays[i] = decay(record.rate, step[i]);
       alone = begun.decays[i] * (i == kLaneSteps - 1 ? c[i] * dy[i] : mad(c[i], dy[i], alone));
     }
-    begun.back = {record.adjoint, through, alone};
+    begun.adjoint = record.adjoint, begun.adjoint_alone = alone;
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
       begun.states[i + 1] = b[i] * input[i];
       alone = i == 0 ? begun.states[1] : mad(begun.decays[i], alone, begun.states[i + 1]);
     }
-    begun.on = {record.state, through, alone};
+    begun.states[0] = record.state, begun.state_alone = alone;
     begun.rate = in_base_two(record.rate), begun.da = record.da;
   }
 
@@ -300,14 +300,13 @@ class Backward {
     const int at = j * kLaneSteps;
     const float *step = steps.step + at, *input = steps.input + at, *dy = steps.dy + at;
     Number* const states = begun.states;
-    states[0] = begun.on.value;
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
       states[i + 1] = mad(begun.decays[i], states[i], states[i + 1]);
       steps.y[at + i] = real_mad(c[i], states[i + 1], steps.y[at + i]);
       sums[kLaneSteps + i] =
           j == 0 ? states[i + 1] * dy[i] : mad(states[i + 1], dy[i], sums[kLaneSteps + i]);
     }
-    adjoint = begun.back.value, da = {};
+    adjoint = begun.adjoint, da = {};
     AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
       adjoint = mad(c[i], dy[i], adjoint);
       steps.dinput[at + i] = real_mad(adjoint, b[i], steps.dinput[at + i]);

@@ -100,10 +100,7 @@ impl Launch {
     /// For a few long blocks, several to a compute unit. Placed early, they would crowd onto the
     /// units that fall free first, and stay there.
     pub fn spread_evenly(self) -> Self {
-        Self {
-            may_start_early: std::env::var("K_EARLY").is_ok(), // KNOB
-            ..self
-        }
+        Self { may_start_early: false, ..self }
     }
 }
 

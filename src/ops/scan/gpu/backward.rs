@@ -83,9 +83,6 @@ fn state_block(inputs: &Inputs, device: &Device, tiling: &Tiling) -> (usize, usi
 
 /// The chunks in a sequence that leave the busiest compute unit with least to do.
 fn chunks(inputs: &Inputs, device: &Device, channel_blocks: usize) -> usize {
-    if let Some(chunks) = super::knob("K_CHUNKS") {
-        return chunks;
-    } // KNOB
     let length = (inputs.batch * inputs.seqlen).div_ceil(inputs.sequences.max(1));
     let tiles = length.div_ceil(CHECKPOINT_STEPS);
     let cost = |chunks: usize| {
@@ -171,7 +168,10 @@ pub fn backward(
         launches
             .push(Launch::new(&UNIT, summary, blocks, THREADS, shared, &params)?.spread_evenly());
     }
-    launches.push(Launch::new(&UNIT, main, blocks, THREADS, shared, &params)?.spread_evenly());
+    let launch = Launch::new(&UNIT, main, blocks, THREADS, shared, &params)?;
+    // Over several rounds the blocks even out by themselves.
+    let takes_rounds = blocks > 2 * RESIDENT * device.compute_units as usize;
+    launches.push(if takes_rounds { launch } else { launch.spread_evenly() });
     launches.push(reduce(device, &partials.pairs)?);
     Ok(launches)
 }

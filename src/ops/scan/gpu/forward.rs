@@ -125,7 +125,6 @@ pub fn forward(problem: &Forward, device: &Device) -> Result<Launch> {
     };
     let shape = choices
         .iter()
-        .filter(|c| super::knob("K_LANES").is_none_or(|l| l == c.1)) // KNOB
         .filter_map(|&(kernel, lanes)| Shape::new(problem, device, kernel, lanes))
         .min_by(|a, b| a.cost(inputs, device).total_cmp(&b.cost(inputs, device)))
         .ok_or_else(|| Error::value("A", "have at most 512 states on this GPU", inputs.dstate))?;

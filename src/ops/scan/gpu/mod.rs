@@ -169,7 +169,3 @@ fn are_plain<'a>(tensors: impl Iterator<Item = &'a Tensor>, axis: usize) -> bool
 fn coefficient_floats(steps: usize, parts: usize) -> usize {
     2 * steps * parts + 4
 }
-
-pub fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok()?.parse().ok()
-} // KNOB

@@ -196,7 +196,7 @@ impl Kept {
         let p_tiles = engine.tiles(inputs.headdim);
         let head_bytes = self.slots * p_tiles * engine.tiles(inputs.dstate) * 2 * engine.tile_bytes;
         let x_bytes = inputs.x.shape().iter().product::<usize>() * inputs.x.dtype().size();
-        let room = KEPT_BYTES.max(super::knob("K_ROOM").unwrap_or(2) * x_bytes); // KNOB
+        let room = KEPT_BYTES.max(2 * x_bytes);
         // Each tile of a state is walked in order, so a slab must have enough to fill the GPU.
         let walkers = inputs.batch.max(1) * 2 * p_tiles * engine.tiles(inputs.dstate);
         let filling = (device.compute_units as usize * 3 / 4).div_ceil(walkers);
@@ -214,7 +214,7 @@ impl Kept {
         };
         let divisors =
             (1..=most.min(group_heads)).rev().filter(|&slice| group_heads.is_multiple_of(slice));
-        let slice = super::knob("K_SLICE").unwrap_or(divisors.min_by_key(cost).unwrap_or(1)); // KNOB
+        let slice = divisors.min_by_key(cost).unwrap_or(1);
         [slice, slab(slice)]
     }
 }

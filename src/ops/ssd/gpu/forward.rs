@@ -78,9 +78,6 @@ fn segments(
     resident: usize,
     device: &Device,
 ) -> usize {
-    if let Some(k) = super::knob("K_SEGMENTS") {
-        return k;
-    } // KNOB
     let units = device.compute_units as usize;
     let walkers = inputs.batch * inputs.nheads * engine.tiles(inputs.headdim);
     let n_tiles = engine.tiles(inputs.dstate);
@@ -127,7 +124,6 @@ pub fn walks(
     if overlaps && is_alone && bytes(3) <= device.shared_per_block {
         stages = 3;
     }
-    let stages = super::knob("K_STAGES").unwrap_or(stages); // KNOB
     let shared = bytes(stages);
 
     let mut launches = Vec::new();

@@ -10,7 +10,3 @@ pub use backward::backward;
 pub use engine::{BACKWARD_UNIT, FORWARD_UNIT};
 pub use forward::forward;
 pub use steps::UNIT as STEPS_UNIT;
-
-pub fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok()?.parse().ok()
-} // KNOB
