@@ -70,8 +70,8 @@ class Backward {
   struct Begun {
     // Entry `i + 1` of `states` is first what step `i` adds, and then the state after it.
     Number decays[kLaneSteps], states[kLaneSteps + 1], rate, da;
-    // `states[0]` and `adjoint` are first what enters the tile, and then what enters the lane.
-    Number adjoint, through, state_alone, adjoint_alone;
+    Relay<1, kLanes, Number> on;
+    Relay<-1, kLanes, Number> back;
   };
 
   AM_DEVICE Records<Number, kChannels> records() const { return {p, channels, worker}; }
@@ -249,16 +249,24 @@ class Backward {
     Begun begun[kOwn];
     AM_UNROLL for (int j = 0; j < kOwn; ++j)
       begin(j, record[j * kChannels / 2], b, c, steps, begun[j]);
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      Begun& own = begun[j];
-      own.states[0] = entering_of_four<1>(lane.time, own.states[0], own.through, own.state_alone);
-      own.adjoint = entering_of_four<-1>(lane.time, own.adjoint, own.through, own.adjoint_alone);
+    // Taking the scans in turn lets each one's shuffles travel while the others' are issued.
+    AM_UNROLL for (int i = 1; i < kLanes; ++i) {
+      AM_UNROLL for (int j = 0; j < kOwn; ++j)
+        begun[j].on.pass(lane.time), begun[j].back.pass(lane.time);
     }
     // dB for each step, then dC.
     Number sums[2 * kLaneSteps], adjoints[kOwn], das[kOwn];
     AM_UNROLL for (int j = 0; j < kOwn; ++j)
       finish(j, begun[j], b, c, steps, sums, adjoints[j], das[j]);
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) das[j] = begun[j].da + sum_over_time<kLanes>(das[j]);
+    // Shuffles are what this loop is short of, so even lanes sum one channel's dA, and odd lanes
+    // the other's.
+    constexpr int kLast = kOwn - 1, kApart = Lane<kLanes>::kApart;
+    const bool is_odd = lane.time & kLast;
+    const auto from_neighbour = [](float part) { return shuffle_xor<kApart>(part); };
+    const auto from_other_pair = [](float part) { return shuffle_xor<2 * kApart>(part); };
+    Number da = choose(is_odd, das[kLast], das[0]);
+    da = da + each_part(choose(is_odd, das[0], das[kLast]), from_neighbour);
+    da = da + each_part(da, from_other_pair) + choose(is_odd, begun[kLast].da, begun[0].da);
     if constexpr (GENERAL) {
       AM_UNROLL for (int i = kLaneSteps; i < 2 * kLaneSteps; ++i)
         sums[i] = sums[i] * float(kParts<Number>);
@@ -269,9 +277,9 @@ class Backward {
     Sums::add_lanes(channel_sums, floats.value);
     wave_barrier();
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      if (lane.time == 0)
-        record[j * kChannels / 2].adjoint = adjoints[j], record[j * kChannels / 2].da = das[j];
+      if (lane.time == 0) record[j * kChannels / 2].adjoint = adjoints[j];
     }
+    if (lane.time < kOwn) record[lane.time * (kChannels / 2)].da = da;
   }
 
   // Scans one state of channel `j` through the lane's steps from zero, both ways.
@@ -279,18 +287,18 @@ class Backward {
                        const Steps& steps, Begun& begun) const {
     const float *step = steps.step + j * kLaneSteps, *input = steps.input + j * kLaneSteps,
                 *dy = steps.dy + j * kLaneSteps;
-    begun.through = decay(record.rate, steps.sum[j]);
+    const Number through = decay(record.rate, steps.sum[j]);
     Number alone;
     AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
       begun.decays[i] = decay(record.rate, step[i]);
       alone = begun.decays[i] * (i == kLaneSteps - 1 ? c[i] * dy[i] : mad(c[i], dy[i], alone));
     }
-    begun.adjoint = record.adjoint, begun.adjoint_alone = alone;
+    begun.back = {record.adjoint, through, alone};
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
       begun.states[i + 1] = b[i] * input[i];
       alone = i == 0 ? begun.states[1] : mad(begun.decays[i], alone, begun.states[i + 1]);
     }
-    begun.states[0] = record.state, begun.state_alone = alone;
+    begun.on = {record.state, through, alone};
     begun.rate = in_base_two(record.rate), begun.da = record.da;
   }
 
@@ -300,13 +308,14 @@ class Backward {
     const int at = j * kLaneSteps;
     const float *step = steps.step + at, *input = steps.input + at, *dy = steps.dy + at;
     Number* const states = begun.states;
+    states[0] = begun.on.value;
     AM_UNROLL for (int i = 0; i < kLaneSteps; ++i) {
       states[i + 1] = mad(begun.decays[i], states[i], states[i + 1]);
       steps.y[at + i] = real_mad(c[i], states[i + 1], steps.y[at + i]);
       sums[kLaneSteps + i] =
           j == 0 ? states[i + 1] * dy[i] : mad(states[i + 1], dy[i], sums[kLaneSteps + i]);
     }
-    adjoint = begun.adjoint, da = {};
+    adjoint = begun.back.value, da = {};
     AM_UNROLL for (int i = kLaneSteps - 1; i >= 0; --i) {
       adjoint = mad(c[i], dy[i], adjoint);
       steps.dinput[at + i] = real_mad(adjoint, b[i], steps.dinput[at + i]);

@@ -31,27 +31,39 @@ AM_DEVICE Number inclusive_scan(i32 time, Number through, Number added) {
   }
 }
 
-// What enters each of four lanes, where a lane turns `x` into `through * x + added`. `carried`
-// enters the first, which with DIRECTION -1 is the last. No shuffle waits for another.
-template <int DIRECTION, class Number>
+// A scan over the lanes, each of which turns `x` into `through * x + added`. `carried` enters the
+// first lane, which with DIRECTION -1 is the last. Of all ways, this takes the fewest shuffles.
+template <int DIRECTION, int LANES, class Number>
+struct Relay {
+  Number carried, through, added;
+  // What enters this lane, after LANES - 1 calls of `pass`.
+  Number value = carried;
+
+  AM_DEVICE void pass(i32 time) {
+    const Number moved = from_earlier<DIRECTION, LANES>(mad(through, value, added));
+    value = choose(time == (DIRECTION > 0 ? 0 : LANES - 1), carried, moved);
+  }
+};
+
+// What enters each of four lanes, by shuffles of which none waits for another.
+template <class Number>
 AM_DEVICE Number entering_of_four(i32 time, Number carried, Number through, Number added) {
-  const i32 place = DIRECTION > 0 ? time : 3 - time;
-  added = choose(place == 0, mad(through, carried, added), added);
-  const Number third = from_earlier<3 * DIRECTION, 4>(added);
-  Number second = from_earlier<2 * DIRECTION, 4>(added);
-  const Number through_second = from_earlier<2 * DIRECTION, 4>(through);
-  Number first = from_earlier<DIRECTION, 4>(added);
-  const Number through_first = from_earlier<DIRECTION, 4>(through);
-  if (place > 2) second = mad(through_second, third, second);
-  if (place > 1) first = mad(through_first, second, first);
-  return choose(place == 0, carried, first);
+  added = choose(time == 0, mad(through, carried, added), added);
+  const Number third = from_earlier<3, 4>(added);
+  Number second = from_earlier<2, 4>(added);
+  const Number through_second = from_earlier<2, 4>(through);
+  Number first = from_earlier<1, 4>(added);
+  const Number through_first = from_earlier<1, 4>(through);
+  if (time > 2) second = mad(through_second, third, second);
+  if (time > 1) first = mad(through_first, second, first);
+  return choose(time == 0, carried, first);
 }
 
-// The same, forward, for any number of lanes.
+// The same for any number of lanes.
 template <int LANES, class Number>
 AM_DEVICE Number entering(i32 time, Number carried, Number through, Number added) {
   if constexpr (LANES == 4) {
-    return entering_of_four<1>(time, carried, through, added);
+    return entering_of_four(time, carried, through, added);
   } else {
     added = choose(time == 0, mad(through, carried, added), added);
     return choose(time == 0, carried,
