@@ -72,6 +72,9 @@ struct Instance {
 macro_rules! instances {
     (@narrow k16) => { true };
     (@narrow kAny) => { false };
+    (@large forward) => { |_, _| true };
+    // GCN gives each thread of a full block 128 registers, too few for 16 features' gradients.
+    (@large backward) => { |wave, matrix| wave == 32 || !matches!(matrix, $crate::gpu::Matrix::None) };
     ($direction:ident, $params:ty: $($piece:literal, $pieces:literal, $bits:ident, $streamed:literal, $blocks:literal;)*) => {
         [$(Instance {
             kernel: Kernel::new::<$params>(
@@ -82,7 +85,8 @@ macro_rules! instances {
                 ),
                 MOST_THREADS as u32,
                 $blocks,
-            ),
+            )
+            .only(if $piece * $pieces < 16 { |_, _| true } else { instances!(@large $direction) }),
             piece: $piece,
             pieces: $pieces,
             narrow: instances!(@narrow $bits),
@@ -156,7 +160,8 @@ fn choose(
         let whole_pieces = |tensor: &Tensor| {
             tensor.is_aligned_along(tensor.ndim() - 1, (piece * tensor.dtype().size()).min(16))
         };
-        let fits = (narrow || !instance.narrow)
+        let fits = (instance.kernel.built_for)(device.wave, device.matrix)
+            && (narrow || !instance.narrow)
             && (streamed || members <= team)
             && shared <= device.shared_per_block
             && p.width.is_multiple_of(piece)
