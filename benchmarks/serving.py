@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -14,8 +15,8 @@ TOKENS = 16384
 
 
 def _make_scan(requests: int, dim: int) -> Call:
-    tensors = scan.inputs(1, dim, TOKENS)
-    tensors = {name: t[0] if t.ndim > 2 else t for name, t in tensors.items()}
+    batch = scan.inputs(1, dim, TOKENS)
+    tensors: dict[str, Any] = {name: t[0] if t.ndim > 2 else t for name, t in batch.items()}
     return functools.partial(
         serving.selective_scan_fn,
         **tensors,
@@ -28,7 +29,8 @@ def _make_scan(requests: int, dim: int) -> Call:
 
 
 def _make_ssd(requests: int, tokens: int) -> Call:
-    tensors = {name: t[0] if t.ndim > 1 else t for name, t in ssd.inputs(1, tokens).items()}
+    batch = ssd.inputs(1, tokens)
+    tensors: dict[str, Any] = {name: t[0] if t.ndim > 1 else t for name, t in batch.items()}
     return functools.partial(
         serving.mamba_chunk_scan_combined_varlen,
         **tensors,

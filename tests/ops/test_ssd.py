@@ -7,7 +7,14 @@ import torch
 
 from anymamba import mamba_chunk_scan_combined
 from tests.support.accuracy import assert_accurate
-from tests.support.ssd import OPTIONAL, PER_HEAD, check_ssd, results_and_gradients, ssd_inputs, ssd_recurrence
+from tests.support.ssd import (
+    OPTIONAL,
+    PER_HEAD,
+    check_ssd,
+    results_and_gradients,
+    ssd_inputs,
+    ssd_recurrence,
+)
 from tests.support.tensors import DTYPES, exact, far_apart, laid_out, with_gradients
 
 TOKEN_TENSORS = ("x", "dt", "B", "C", "z")

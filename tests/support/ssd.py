@@ -11,8 +11,8 @@ from anymamba import mamba_chunk_scan_combined
 from tests.support.accuracy import assert_matches_reference, differentiate
 from tests.support.tensors import with_gradients
 
-# On matrix units, the gradients of these sum terms that were rounded to 16 bits. With a head or two,
-# the sum may be near zero by chance, so their relative error is checked in a case with many heads.
+# On matrix units, the gradients of these sum terms that were rounded to 16 bits. With few heads,
+# the sum may be near zero by chance, so a case with many heads checks their relative error.
 PER_HEAD = ("A", "dt_bias")
 OPTIONAL = ("D", "z", "dt_bias", "initial_states")
 
