@@ -205,20 +205,26 @@ class Backward {
 
   // The adjoint before a tile is a plain sum over its steps, so a summary needs no scan.
   AM_DEVICE void summarise(Record<Number>* record, const Number* c, const Steps& steps) const {
-    Number added[kOwn] = {}, through[kOwn];
+    constexpr int kLast = kOwn - 1, kApart = Lane<kLanes>::kApart;
+    Number added[kOwn] = {}, rates[kOwn];
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      const Record<Number> own = record[j * kChannels / 2];
-      through[j] = decay(own.rate, steps.sum[j]) * own.adjoint;
+      rates[j] = record[j * kChannels / 2].rate;
       AM_UNROLL for (int i = 0, at = j * kLaneSteps; i < kLaneSteps; ++i, ++at) {
-        added[j] = mad(decay(own.rate, steps.step[at]), c[i] * steps.dy[at], added[j]);
+        added[j] = mad(decay(rates[j], steps.step[at]), c[i] * steps.dy[at], added[j]);
       }
     }
-    AM_UNROLL for (int j = 0; j < kOwn; ++j)
-      added[j] = through[j] + sum_over_time<kLanes>(added[j]);
+    // Even lanes finish one channel and odd lanes the other, with half the shuffles and decays.
+    const bool is_odd = lane.time & kLast;
+    Number& adjoint = record[is_odd ? kChannels / 2 : 0].adjoint;
+    const float span = is_odd ? steps.sum[kLast] : steps.sum[0];
+    const Number through = decay(choose(is_odd, rates[kLast], rates[0]), span) * adjoint;
+    const auto from_neighbour = [](float part) { return shuffle_xor<kApart>(part); };
+    const auto from_other_pair = [](float part) { return shuffle_xor<2 * kApart>(part); };
+    Number sum = choose(is_odd, added[kLast], added[0]);
+    sum = sum + each_part(choose(is_odd, added[0], added[kLast]), from_neighbour);
+    sum = sum + each_part(sum, from_other_pair) + through;
     wave_barrier();
-    AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      if (lane.time == 0) record[j * kChannels / 2].adjoint = added[j];
-    }
+    if (lane.time < kOwn) adjoint = sum;
   }
 
   AM_DEVICE void scan_states(i32 first, i32 count, Steps& steps) const {
@@ -258,15 +264,7 @@ class Backward {
     Number sums[2 * kLaneSteps], adjoints[kOwn], das[kOwn];
     AM_UNROLL for (int j = 0; j < kOwn; ++j)
       finish(j, begun[j], b, c, steps, sums, adjoints[j], das[j]);
-    // Shuffles are what this loop is short of, so even lanes sum one channel's dA, and odd lanes
-    // the other's.
-    constexpr int kLast = kOwn - 1, kApart = Lane<kLanes>::kApart;
-    const bool is_odd = lane.time & kLast;
-    const auto from_neighbour = [](float part) { return shuffle_xor<kApart>(part); };
-    const auto from_other_pair = [](float part) { return shuffle_xor<2 * kApart>(part); };
-    Number da = choose(is_odd, das[kLast], das[0]);
-    da = da + each_part(choose(is_odd, das[0], das[kLast]), from_neighbour);
-    da = da + each_part(da, from_other_pair) + choose(is_odd, begun[kLast].da, begun[0].da);
+    AM_UNROLL for (int j = 0; j < kOwn; ++j) das[j] = begun[j].da + sum_over_time<kLanes>(das[j]);
     if constexpr (GENERAL) {
       AM_UNROLL for (int i = kLaneSteps; i < 2 * kLaneSteps; ++i)
         sums[i] = sums[i] * float(kParts<Number>);
@@ -277,9 +275,9 @@ class Backward {
     Sums::add_lanes(channel_sums, floats.value);
     wave_barrier();
     AM_UNROLL for (int j = 0; j < kOwn; ++j) {
-      if (lane.time == 0) record[j * kChannels / 2].adjoint = adjoints[j];
+      if (lane.time == 0)
+        record[j * kChannels / 2].adjoint = adjoints[j], record[j * kChannels / 2].da = das[j];
     }
-    if (lane.time < kOwn) record[lane.time * (kChannels / 2)].da = da;
   }
 
   // Scans one state of channel `j` through the lane's steps from zero, both ways.

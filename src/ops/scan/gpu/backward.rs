@@ -168,10 +168,7 @@ pub fn backward(
         launches
             .push(Launch::new(&UNIT, summary, blocks, THREADS, shared, &params)?.spread_evenly());
     }
-    let launch = Launch::new(&UNIT, main, blocks, THREADS, shared, &params)?;
-    // Over several rounds the blocks even out by themselves.
-    let takes_rounds = blocks > 2 * RESIDENT * device.compute_units as usize;
-    launches.push(if takes_rounds { launch } else { launch.spread_evenly() });
+    launches.push(Launch::new(&UNIT, main, blocks, THREADS, shared, &params)?.spread_evenly());
     launches.push(reduce(device, &partials.pairs)?);
     Ok(launches)
 }
