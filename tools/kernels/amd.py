@@ -13,7 +13,7 @@ import msgpack
 from elftools.elf.elffile import ELFFile
 
 from .cache import cached
-from .sources import BuildError, Target, Unit, include_path
+from .sources import BuildError, Unit, include_path
 from .toolchain import Usage, pinned_file
 
 COMPILER = "ziglang==0.17.1"
@@ -39,7 +39,16 @@ _LINK = ["ld.lld", "-shared", "--no-undefined"]
 _METADATA_NOTE = 32
 
 
-def _compile_flags(target: Target) -> list[str]:
+# By unit and family: what keeps LLVM from giving a kernel scratch memory there.
+_REMEDIES = {
+    ("scan_forward", "rdna2"): ["-fno-slp-vectorize"],
+    # A three-word scalar load leaves a stack slot that nothing uses.
+    ("scan_backward", "rdna4"): ["-Xclang", "-target-feature", "-Xclang", "-scalar-dwordx3-loads"],
+}
+
+
+def _compile_flags(unit: Unit) -> list[str]:
+    target = unit.target
     return [
         *("clang", "-x", "hip", "--offload-device-only", "--no-gpu-bundle-output"),
         f"--offload-arch={_SAME_CODE.get(target.name, target.name)}",
@@ -51,18 +60,19 @@ def _compile_flags(target: Target) -> list[str]:
         *("-mllvm", "-inline-threshold=100000"),  # lambdas too: a call would need scratch
         "-fuse-cuid=none",  # or the bytes differ from build to build
         "-S",
+        *_REMEDIES.get((unit.name, target.family), []),
     ]
 
 
-def settings(target: Target) -> list[str]:
-    return [COMPILER, target.name, *_compile_flags(target), *_ASSEMBLE, *_LINK]
+def settings(unit: Unit) -> list[str]:
+    return [COMPILER, unit.target.name, *_compile_flags(unit), *_ASSEMBLE, *_LINK]
 
 
 def compile_into(folder: Path, unit: Unit, *, reuse: bool) -> None:
     """Writes `object` and `listing`. With `reuse`, a twin target's assembly may serve."""
     name = unit.target.name
     if reuse:
-        inputs = functools.partial(unit.fingerprint, [COMPILER, *_compile_flags(unit.target)])
+        inputs = functools.partial(unit.fingerprint, [COMPILER, *_compile_flags(unit)])
         assembly = cached(inputs, lambda draft: _write_assembly(draft, unit)) / "unit.s"
     else:
         _write_assembly(folder, unit)
@@ -95,7 +105,7 @@ def faults(usage: dict[str, Usage], listing: bytes) -> list[str]:
 def _write_assembly(folder: Path, unit: Unit) -> None:
     (folder / "unit.hip").write_text(unit.source)
     includes = [f"-I{path}" for path in include_path("hip")]
-    _zig(folder, *_compile_flags(unit.target), *includes, "unit.hip", "-o", "unit.s")
+    _zig(folder, *_compile_flags(unit), *includes, "unit.hip", "-o", "unit.s")
 
 
 def _zig(folder: Path, *arguments: str) -> None:

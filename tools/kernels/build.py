@@ -29,7 +29,7 @@ class Built:
 def unit_hash(unit: Unit) -> str:
     """A hash of the unit's sources, flags and compiler. Needs no compiler installed."""
     settings = amd.settings if unit.target.vendor == "hip" else nvidia.settings
-    return unit.fingerprint(settings(unit.target))
+    return unit.fingerprint(settings(unit))
 
 
 def build(unit: Unit, *, reuse: bool = True) -> Built:

@@ -32,8 +32,8 @@ def _flags(target: Target) -> list[str]:
     ]
 
 
-def settings(target: Target) -> list[str]:
-    return [COMPILER, *_flags(target)]
+def settings(unit: Unit) -> list[str]:
+    return [COMPILER, *_flags(unit.target)]
 
 
 def compile_into(folder: Path, unit: Unit) -> None:
