@@ -50,7 +50,7 @@ pub static TARGETS: &[Target] = &[
     nvidia("sm_80", "ampere", Matrix::Mma),
     nvidia("sm_90", "hopper", Matrix::Mma),
     nvidia("sm_100", "blackwell", Matrix::Mma),
-    nvidia("sm_120", "blackwell", Matrix::Mma),
+    // NVRTC 12.9 crashes on the selective scan for sm_120, so those cards get compute_80.
     nvidia("compute_50", "ptx", Matrix::None),
     nvidia("compute_80", "ptx", Matrix::Mma),
 ];
@@ -138,7 +138,7 @@ mod tests {
             ("sm_90", Some("sm_90")),
             ("sm_103", Some("sm_100")),
             ("sm_110", Some("compute_80")),
-            ("sm_121", Some("sm_120")),
+            ("sm_121", Some("compute_80")),
             ("sm_130", Some("compute_80")),
         ];
         for (card, expected) in cases {
