@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.scan import check_scan, scan_inputs
-from tests.support.ssd import check_ssd, ssd_inputs
+from tests.support.ssd import PER_HEAD, check_ssd, ssd_inputs
 from tests.support.tensors import DTYPES, packing
 
 pytestmark = pytest.mark.tiny
@@ -49,7 +49,8 @@ def test_packed_selective_scan(device):
 def test_chunk_scan(device, dtype, seqlen, headdim, dstate, backward):
     sizes = {"seqlen": seqlen, "nheads": 1, "headdim": headdim, "dstate": dstate}
     arguments = ssd_inputs(device, dtype, **sizes, optional=UNGATED)
-    check_ssd(arguments, backward=backward, return_final_states=True)
+    constant = () if dtype == F32 else PER_HEAD
+    check_ssd(arguments, backward=backward, constant=constant, return_final_states=True)
 
 
 def test_packed_chunk_scan(device):

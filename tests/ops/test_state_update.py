@@ -31,6 +31,7 @@ def check(arguments):
         (128, BF16, True),
         (128, F32, True),
         (256, F32, True),
+        (512, F32, True),
         (16, F32, False),
         (16, BF16, False),
         (4, F16, False),
