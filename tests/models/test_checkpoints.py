@@ -137,7 +137,7 @@ def test_hub_id(model, saved, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert_same(MambaLMHeadModel.from_pretrained("someone/model"), model)
     (saved / "config.json").unlink()
-    with pytest.raises(OSError, match="no folder someone/model, and the Hugging Face Hub did not"):
+    with pytest.raises(OSError, match="no folder someone/model, and the Hugging Face Hub gave no"):
         MambaLMHeadModel.from_pretrained("someone/model")
 
 
