@@ -52,7 +52,7 @@ def test_the_demo(capsys, backend):
 
 def test_the_demo_fails_on_a_wrong_result(capsys, launched):
     launched.spoil = "scan_forward"
-    assert main(["demo", "--seqlen", "16"]) == 1
+    assert main(["demo", "--seqlen", "16", "--backend", "cpu"]) == 1
     assert "WRONG" in capsys.readouterr().out
 
 
@@ -64,7 +64,7 @@ def test_the_selftest_covers_every_operator(capsys, launched, backend):
 
 def test_the_selftest_reports_a_wrong_gradient(capsys, launched):
     launched.spoil = "ssd_backward"
-    assert main(["selftest"]) == 1
+    assert main(["selftest", "--backend", "cpu"]) == 1
     assert "failure:   mamba_chunk_scan_combined" in capsys.readouterr().out
 
 
