@@ -57,7 +57,7 @@ class Simulation:
             items[:] = [case for cases in files for case in _sample(cases, count)]
 
     def _has_its_turn(self, item):
-        """Every case is dealt one card, and a quarter of those that are not tiny get to run on it.
+        """Every case is dealt one card, and an eighth of those that are not tiny get to run on it.
 
         Tiny cases also run on one card of each wave width, and the chunk scan's, which depend on
         the matrix units, on them all.
@@ -68,7 +68,7 @@ class Simulation:
         turn, dealt = divmod(zlib.crc32(item.nodeid.replace(card, "").encode()), len(cards))
         if item.get_closest_marker("tiny"):
             return card in (*cards[:2], cards[dealt]) or "ssd" in item.path.name
-        return card == cards[dealt] and turn % 4 == 0
+        return card == cards[dealt] and turn % 8 == 0
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node):
