@@ -36,9 +36,17 @@ AM_DEVICE T* shared_memory() {
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
-// s_barrier alone orders no memory: the fences make the compiler wait for earlier accesses.
+// s_barrier alone orders no memory: the fences make the compiler wait for earlier accesses. At the
+// head of a loop LLVM can drop a fence's wait for LDS, so that one is spelled out.
 AM_DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+#if defined(__GFX12__)
+  asm volatile("s_wait_dscnt 0x0");
+#elif defined(__GFX11__)
+  __builtin_amdgcn_s_waitcnt(0xfc07);  // lgkmcnt(0)
+#else
+  __builtin_amdgcn_s_waitcnt(0xc07f);
+#endif
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }

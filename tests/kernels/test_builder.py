@@ -28,10 +28,11 @@ SOUND = unit_with("p.data[block] = 1;")
     [
         ("volatile float local[300]; local[block] = 1; *p.data = local[7];", "scratch"),
         ("__atomic_fetch_add(p.data, 1.0f, __ATOMIC_RELAXED);", "compare-and-swap"),
+        ("shared_memory<float>()[thread_index()] = 1; __builtin_amdgcn_s_barrier();", "barrier"),
     ],
 )
-def test_slow_amd_code_is_refused(body, fault):
-    (reported,) = build(unit_with(body)).faults()
+def test_slow_or_racy_amd_code_is_refused(body, fault):
+    (reported,) = build(unit_with(body, "gfx1030")).faults()
     assert fault in reported
 
 

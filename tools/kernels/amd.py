@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import io
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,11 @@ _CODE_OBJECT_VERSION = "-mcode-object-version=4"
 _ASSEMBLE = ["clang", "-target", "amdgcn-amd-amdhsa", _CODE_OBJECT_VERSION, "-c"]
 _LINK = ["ld.lld", "-shared", "--no-undefined"]
 _METADATA_NOTE = 32
+
+_LDS_WAIT = re.compile(rb"\ts_waitcnt .*lgkmcnt\(0\)|\ts_wait_(\w+_)?dscnt 0x0\b")
+# An access to LDS, or a label, which one might jump to.
+_LDS_IN_FLIGHT = re.compile(rb"\tds_(read|write|load|store)|\.LBB")
+_BARRIER = re.compile(rb"\ts_barrier(_signal)?\b")
 
 
 # By unit and family: what keeps LLVM from giving a kernel scratch memory there.
@@ -90,7 +96,7 @@ def usage(folder: Path) -> dict[str, Usage]:
 
 
 def faults(usage: dict[str, Usage], listing: bytes) -> list[str]:
-    """What runs correctly but far slower than it should, and so must not ship."""
+    """What is racy, or far slower than it should be, and so must not ship."""
     # Scratch also makes the runtime allocate at launch.
     found = [
         f"{name} uses {use.scratch} bytes of scratch" for name, use in usage.items() if use.scratch
@@ -99,7 +105,18 @@ def faults(usage: dict[str, Usage], listing: bytes) -> list[str]:
         found.append("an atomic operation became a compare-and-swap loop")
     if b"s_swappc" in listing:
         found.append("a function was not inlined")
+    if not _barriers_wait_for_lds(listing):
+        found.append("a barrier does not wait for LDS")
     return found
+
+
+def _barriers_wait_for_lds(listing: bytes) -> bool:
+    has_waited = True
+    for line in listing.splitlines():
+        if _BARRIER.match(line) and not has_waited:
+            return False
+        has_waited = bool(_LDS_WAIT.match(line)) or (has_waited and not _LDS_IN_FLIGHT.match(line))
+    return True
 
 
 def _write_assembly(folder: Path, unit: Unit) -> None:
