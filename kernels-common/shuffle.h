@@ -25,6 +25,18 @@ AM_DEVICE T shuffle_xor(T value) {
   return bit_cast<T>(lanes::butterfly<MASK>(bit_cast<u32>(value)));
 }
 
+// One step of a sum over lanes that also deals out the COUNT sums: of lanes MASK apart, one is left
+// with the lower half and the other with the upper, at the front of `values`. True for the upper.
+template <int MASK, int COUNT>
+AM_DEVICE bool add_halves(float* values) {
+  const bool upper = thread_index() & MASK;
+  AM_UNROLL for (int i = 0; i < COUNT / 2; ++i) {
+    const float low = values[i], high = values[i + COUNT / 2];
+    values[i] = (upper ? high : low) + shuffle_xor<MASK>(upper ? low : high);
+  }
+  return upper;
+}
+
 // The value held by lane - DELTA. Unspecified where that lane is outside the caller's aligned
 // group of WIDTH lanes: select the result away, since multiplying it by zero may give NaN.
 template <int DELTA, int WIDTH = kWave, class T>

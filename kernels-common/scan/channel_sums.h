@@ -50,7 +50,6 @@ struct ChannelSums {
   // The bits of a lane's number that tell channels apart.
   static constexpr int next_mask(int mask) { return mask == 1 ? Lane<LANES>::kWidth : 2 * mask; }
 
-  // Partners swap halves and each adds one, so every shuffle halves the values that a lane holds.
   template <int MASK, int COUNT>
   static AM_DEVICE void fold(float* to, float* values) {
     if constexpr (MASK >= kWave) {
@@ -58,11 +57,7 @@ struct ChannelSums {
       AM_UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = values[i];
       store_packed(to, sums);
     } else {
-      const bool upper = thread_index() & MASK;
-      AM_UNROLL for (int i = 0; i < COUNT / 2; ++i) {
-        const float low = values[i], high = values[i + COUNT / 2];
-        values[i] = (upper ? high : low) + shuffle_xor<MASK>(upper ? low : high);
-      }
+      add_halves<MASK, COUNT>(values);
       fold<next_mask(MASK), COUNT / 2>(to, values);
     }
   }

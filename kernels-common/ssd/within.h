@@ -118,11 +118,7 @@ struct Within {
       values[0] += shuffle_xor<MASK>(values[0]);
       fold<2 * MASK, 1>(to, values, first);
     } else {
-      const bool upper = thread_index() & MASK;
-      AM_UNROLL for (int i = 0; i < COUNT / 2; ++i) {
-        const float low = values[i], high = values[i + COUNT / 2];
-        values[i] = (upper ? high : low) + shuffle_xor<MASK>(upper ? low : high);
-      }
+      const bool upper = add_halves<MASK, COUNT>(values);
       fold<2 * MASK, COUNT / 2>(to, values, first + (upper ? COUNT / 2 : 0));
     }
   }
