@@ -172,4 +172,12 @@ AM_DEVICE i64 load_index(const View<N>& view, i64 offset) {
   return view.data[offset];
 }
 
+// The same for an int32 or int64 that the launch before may yet write, so only a hint. It leaves no
+// stale copy in the L1 cache.
+template <int N>
+AM_DEVICE i64 peek_index(const View<N>& view, i64 offset) {
+  if (view.dtype == kI32) return view.template as<volatile i32>()[offset];
+  return view.template as<volatile i64>()[offset];
+}
+
 }  // namespace am

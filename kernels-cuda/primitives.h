@@ -130,24 +130,40 @@ AM_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
+// From sm_90 a kernel is launched while the one before it drains (programmatic dependent launch),
+// so it must wait before it touches memory. Never load through ld.global.nc (__ldg, or
+// const __restrict__): ptxas may move such loads ahead of the wait.
+//
+// A kernel that has a `Predecessor` as its last parameter waits where it likes, and all others on
+// entry. It then lets its own successor start. On an H100 that saves a small launch 0.5 us.
+struct Predecessor {
+  static constexpr bool kMayStillRun = __CUDA_ARCH__ >= 900;
+
+  AM_DEVICE void await() const {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" : : : "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  }
+};
+
 namespace detail {
 
-// From sm_90 a kernel is launched while the one before it drains (programmatic dependent launch),
-// so it must come here before it touches memory. Never load through ld.global.nc (__ldg, or
-// const __restrict__): ptxas may move such loads ahead of this wait.
-//
-// It then lets its own successor come this far, which has meanwhile pulled its parameters into the
-// constant cache. On an H100 the two save a small launch 0.5 and 0.2 us.
-template <class Argument>
-AM_DEVICE void wait_for_predecessor(const Argument& argument) {
+template <class Function>
+constexpr bool kAwaitsItself = false;
+template <class Params>
+constexpr bool kAwaitsItself<void(const Params&, u32, Predecessor)> = true;
+
+// Pulling the parameters into the constant cache ahead of the wait saves another 0.2 us.
+template <class Function, class Argument>
+AM_DEVICE void enter_kernel(const Argument& argument) {
 #if __CUDA_ARCH__ >= 900
   u32 touched = 0;
   AM_UNROLL for (int i = 0; i < sizeof(Argument) / 4; i += 16) touched |= reinterpret_cast<const u32*>(&argument)[i];
   // Block numbers are below 2^31, so this never happens; it keeps the reads.
   if (touched == 1 && argument.first_block == ~0u) asm volatile("exit;");
-  asm volatile("griddepcontrol.wait;" : : : "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  if constexpr (!kAwaitsItself<Function>) Predecessor{}.await();
 }
 
 }  // namespace detail
@@ -165,6 +181,6 @@ AM_DEVICE void wait_for_predecessor(const Argument& argument) {
 #define AM_KERNEL(name, Params, max_threads, min_blocks, ...)                      \
   extern "C" __global__ void __launch_bounds__(max_threads, min_blocks)            \
       name(const AM_GRID_CONSTANT ::am::detail::KernelArgument<Params> argument) { \
-    ::am::detail::wait_for_predecessor(argument);                                  \
+    ::am::detail::enter_kernel<decltype(__VA_ARGS__)>(argument);                   \
     __VA_ARGS__(argument.params, argument.first_block + blockIdx.x);               \
   }

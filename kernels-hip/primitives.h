@@ -98,6 +98,12 @@ AM_DEVICE u32 pack_bf16(float lo, float hi) {
 // None of these targets can prefetch from a per-lane address.
 AM_DEVICE void prefetch(const void*) {}
 
+// A kernel starts only when the one before it has ended.
+struct Predecessor {
+  static constexpr bool kMayStillRun = false;
+  AM_DEVICE void await() const {}
+};
+
 namespace detail {
 
 // Reading the argument where the runtime put it keeps each field a scalar load at its point of

@@ -25,7 +25,9 @@ struct Ends {
 AM_DEVICE Ends ends_by_offset(const ConvEdgeParams& p, i32 sequence) {
   const Range range = range_of(p.offsets, sequence);
   if (range.start == range.end) return {{0, 0, 0, true}, {0, 0, 0, true}};
-  const auto row_of = [&](i64 position) { return position < p.seqlen ? 0 : i32(u64(position) / p.seqlen); };
+  const auto row_of = [&](i64 position) {
+    return position < p.seqlen ? 0 : i32(u64(position) / p.seqlen);
+  };
   const auto run_in = [&](i32 row) {
     const i64 origin = i64(row) * p.seqlen;
     const i64 start = max(range.start, origin), end = min(range.end, origin + p.seqlen);
@@ -97,7 +99,8 @@ AM_DEVICE void forward(const ConvEdgeParams& p, u32 block) {
   const i32 heads = p.out.present() ? min(history, ends.first.length) : 0;
   const Strip<2> weight = {p.filter.weight, p.filter.weight.offset(channel)};
   const Strip<3> initial = {p.initial, p.initial.offset(slot, channel)};
-  const Strip<3> head = tokens_of(p.x, ends.first, channel), tail = tokens_of(p.x, ends.last, channel);
+  const Strip<3> head = tokens_of(p.x, ends.first, channel),
+                 tail = tokens_of(p.x, ends.last, channel);
   const i32 oldest_kept = ends.last.length - p.columns;
   Piece<kBatch> kept = tail.fetch(oldest_kept, ends.last.length);
   Piece<1> bias;
@@ -130,16 +133,23 @@ AM_DEVICE void forward(const ConvEdgeParams& p, u32 block) {
   }
 }
 
-// `forward` as a server calls it: one packed row with an output, at most four taps and three columns,
-// and channels that move four at a time. All of a lane's loads are in flight together.
-AM_DEVICE void forward_in_pieces(const ConvEdgeParams& p, u32 block) {
+// `forward` as a server calls it: one packed row with an output, at most four taps and three
+// columns, and channels that move four at a time. All of a lane's loads are in flight together.
+AM_DEVICE void forward_in_pieces(const ConvEdgeParams& p, u32 block, Predecessor bulk = {}) {
   constexpr int kChannels = 4, kHistory = 3;
   using Values = Piece<kChannels>;
   const Division at = divide(block, p.tiles);
   const i32 sequence = at.quotient, channel = (at.remainder * kWave + thread_index()) * kChannels;
+  if (at.remainder == 0) prefetch_indices(p, sequence);
+  if (Predecessor::kMayStillRun && p.initial.present() && channel < p.dim) {
+    const i64 state = p.initial.offset(expected_slot(p.slots, sequence)) + channel;
+    AM_UNROLL for (int i = 0; i < kHistory; ++i) {
+      if (i < p.filter.width - 1) Values::prefetch(p.initial, state + i * p.initial.stride[2]);
+    }
+  }
+  bulk.await();
+  const Range range = range_by_wave(p.offsets, sequence);
   if (channel >= p.dim) return;
-  prefetch_indices(p, sequence);
-  const Range range = range_of(p.offsets, sequence);
   const i32 start = i32(range.start), length = i32(range.end) - start, history = p.filter.width - 1;
   Values head[kHistory], tail[kHistory], initial[kHistory];
   AM_UNROLL for (int i = 0; i < kHistory; ++i) {
@@ -150,7 +160,8 @@ AM_DEVICE void forward_in_pieces(const ConvEdgeParams& p, u32 block) {
   const i64 slot = slot_of(p.slots, sequence);
   if (is_resumed(p, sequence, slot)) {
     AM_UNROLL for (int age = 0; age < kHistory; ++age) {
-      if (age < history) initial[age].fetch(p.initial, p.initial.offset(slot, 0, history - 1 - age) + channel);
+      if (age < history)
+        initial[age].fetch(p.initial, p.initial.offset(slot, 0, history - 1 - age) + channel);
     }
   }
   const Taps<kChannels, kHistory + 1> taps(p.filter, channel);
@@ -166,7 +177,8 @@ AM_DEVICE void forward_in_pieces(const ConvEdgeParams& p, u32 block) {
     AM_UNROLL for (int c = 0; c < kChannels; ++c) {
       out[c] = taps.bias[c];
       AM_UNROLL for (int age = 0; age <= kHistory; ++age) {
-        if (age <= history) out[c] = fma(taps.weight[age][c], inputs[kHistory + t - age][c], out[c]);
+        if (age <= history)
+          out[c] = fma(taps.weight[age][c], inputs[kHistory + t - age][c], out[c]);
       }
     }
     activate_all<kChannels>(p.filter, out);
@@ -214,7 +226,8 @@ struct Adjoint {
 // the gradients of the weights and the bias (width + 1, if there are heads).
 AM_DEVICE void backward(const ConvEdgeParams& p, u32 block) {
   const Division tile = divide(block, p.tiles), at = divide(tile.quotient, p.jobs);
-  const i32 sequence = at.quotient, job = at.remainder, channel = tile.remainder * kWave + thread_index();
+  const i32 sequence = at.quotient, job = at.remainder,
+            channel = tile.remainder * kWave + thread_index();
   const Ends ends = ends_of(p, sequence);
   if (channel >= p.dim) return;
   const i32 width = p.filter.width, heads = p.initial.present() ? width - 1 : 0;
@@ -241,7 +254,8 @@ AM_DEVICE void backward(const ConvEdgeParams& p, u32 block) {
     store(p.dweight, p.dweight.offset(sequence, channel, width - 1 - age), sum);
   } else {
     const i32 column = t - (ends.last.length - p.columns);
-    if (column >= 0 && (in_tail || ends.last.opens)) sum += load(p.tails, p.tails.offset(sequence, channel, column));
+    if (column >= 0 && (in_tail || ends.last.opens))
+      sum += load(p.tails, p.tails.offset(sequence, channel, column));
     if (t >= 0) {
       tokens_of(p.out, adjoint.run, channel).set(t, sum);
     } else if (p.dinitial.present()) {

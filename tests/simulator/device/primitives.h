@@ -127,6 +127,12 @@ AM_DEVICE u32 pack_bf16(float lo, float hi) { return detail::pack_bf16_in_softwa
 
 AM_DEVICE void prefetch(const void*) {}
 
+// Launches never overlap here, but what a kernel does ahead of its wait is checked like the rest.
+struct Predecessor {
+  static constexpr bool kMayStillRun = true;
+  AM_DEVICE void await() const {}
+};
+
 }  // namespace am
 
 #include "shuffle.h"

@@ -84,6 +84,7 @@ pub fn forward(p: &Forward, out: Option<Tensor>, device: &Device) -> Result<Laun
     let tensors = [Some(tokens.x), out, p.stream.initial, p.tails];
     let in_pieces = tokens.cu_seqlens.is_some()
         && tokens.batch == 1
+        && tokens.sequences < 1 << 30
         && out.is_some()
         && params.filter.width <= 4
         && params.columns <= 3

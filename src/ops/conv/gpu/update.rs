@@ -16,6 +16,8 @@ const BLOCKS_PER_UNIT: u32 = 5;
 kernel_params! {
     struct ConvUpdateParams {
         tiles: Divisor,
+        /// The blocks that can start before the launch ahead of them has ended.
+        first_blocks: u32,
         waves: i32,
         requests_per_wave: i32,
         requests: i32,
@@ -91,6 +93,7 @@ pub fn update(p: &Update, device: &Device) -> Result<Vec<Launch>> {
     };
     let params = ConvUpdateParams {
         tiles: Divisor::new("dim", tiles)?,
+        first_blocks: device.compute_units * BLOCKS_PER_UNIT,
         waves: waves as i32,
         requests_per_wave: requests_per_wave as i32,
         requests: to_i32("batch", p.requests)?,
