@@ -30,10 +30,9 @@ struct Sequence {
 
   const StateUpdateParams& p;
   const u32 index;
-  u32 first, count;
+  u32 first = index, count = 1;
 
-  AM_DEVICE Sequence(const StateUpdateParams& p, u32 index)
-      : p(p), index(index), first(index), count(1) {
+  AM_DEVICE void find_tokens() {
     if (!p.cu_seqlens.present()) return;
     const i64 start = load_index(p.cu_seqlens, p.cu_seqlens.offset(index));
     const i64 end = load_index(p.cu_seqlens, p.cu_seqlens.offset(index + 1));
@@ -255,7 +254,8 @@ AM_DEVICE void update(const StateUpdateParams& p, u32 block) {
   if (wave >= p.waves) return;
   const auto [any_head, tile] = divide(wave, p.tiles);
   const auto [index, head] = divide(any_head, p.nheads);
-  const Sequence sequence(p, index);
+  Sequence sequence{p, index};
+  sequence.find_tokens();
   Lane<PIECE, PIECES, ROWS, STATE, TIED>{p, sequence, head, tile, u32(thread_index()) % kWave}.run();
 }
 

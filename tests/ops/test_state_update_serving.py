@@ -93,6 +93,33 @@ def test_mixed_batches(device, seed):
     )
 
 
+@pytest.mark.parametrize(
+    ("rows", "dstate", "state_dtype", "tied"),
+    [
+        pytest.param((2, 32), 128, torch.bfloat16, True, marks=pytest.mark.tiny),
+        pytest.param((2, 16), 128, torch.float32, True, marks=pytest.mark.tiny),
+        pytest.param((64,), 16, torch.float32, False, marks=pytest.mark.tiny),
+        ((4, 64), 64, torch.float16, True),
+        ((2, 32), 256, torch.bfloat16, True),
+        ((4, 64), 32, torch.float32, True),
+        ((2, 32), 64, torch.float32, False),
+    ],
+    ids=str,
+)
+def test_one_token_each_in_whole_tiles(device, rows, dstate, state_dtype, tied):
+    """In place, moved, padded, and with nowhere to go."""
+    arguments = step_inputs(
+        device, 4, rows, dstate, 2, torch.bfloat16, state_dtype, tied=tied, slots=5
+    )
+    check(
+        arguments,
+        [([0], 2, {0: 2}), ([1], 1, {1: 4}), ([2], None, {}), ([3], 3, {})],
+        state_batch_indices=indices([2, 1, 2**31 - 1, 3], device),
+        dst_state_batch_indices=indices([2, 4, 3, -1], device),
+        out=arguments["x"],
+    )
+
+
 def test_offsets_are_bounded_and_spare_rows_ignored(device):
     check(
         step_inputs(device, 3, (8,), 8, slots=5),

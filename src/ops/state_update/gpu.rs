@@ -1,4 +1,4 @@
-//! The instances of `kernels-common/state_update/update.h`, and the choice among them.
+//! The instances of `kernels-common/state_update`, and the choice among them.
 
 use super::Update;
 use crate::error::{Error, Result};
@@ -14,6 +14,8 @@ kernel_params! {
     struct StateUpdateParams {
         waves: u32,
         waves_per_block: u32,
+        /// The waves that prefetch their inputs while the launch before them ends.
+        early_waves: u32,
         tiles: Divisor,
         nheads: Divisor,
         heads_per_group: Divisor,
@@ -56,18 +58,22 @@ struct Instance {
     /// The bytes of a state element, or 0 for any.
     bytes: usize,
     tied: bool,
+    /// Whether it is of `dense.h`.
+    dense: bool,
 }
 
 macro_rules! instances {
     (@bytes k16) => { 2 };
     (@bytes k32) => { 4 };
     (@bytes kAny) => { 0 };
-    ($($name:ident: $piece:literal, $pieces:literal, $rows:literal, $bits:ident, $tied:literal, $blocks:literal;)*) => {
+    (@dense dense) => { true };
+    (@dense update) => { false };
+    ($($name:ident: $kind:ident $piece:literal, $pieces:literal, $rows:literal, $bits:ident, $tied:literal, $blocks:literal;)*) => {
         $(static $name: Instance = Instance {
             kernel: Kernel::new::<StateUpdateParams>(
-                concat!("state_update_", $piece, "x", $pieces, "x", $rows, "_", stringify!($bits), "_", $tied),
+                concat!("state_", stringify!($kind), "_", $piece, "x", $pieces, "x", $rows, "_", stringify!($bits), "_", $tied),
                 concat!(
-                    "state_update::update<", $piece, ", ", $pieces, ", ", $rows,
+                    "state_update::", stringify!($kind), "<", $piece, ", ", $pieces, ", ", $rows,
                     ", Bits::", stringify!($bits), ", ", $tied, ">"
                 ),
                 THREADS as u32,
@@ -78,28 +84,32 @@ macro_rules! instances {
             rows: $rows,
             bytes: instances!(@bytes $bits),
             tied: $tied,
+            dense: instances!(@dense $kind),
         };)*
         static INSTANCES: &[&Instance] = &[$(&$name),*];
         pub static UNIT: Unit = Unit {
             name: "state_update",
-            header: "state_update/update.h",
+            header: "state_update/dense.h",
             kernels: &[$(&$name.kernel),*],
         };
     };
 }
 
-// In order of preference: piece, pieces, rows, state, tied, blocks on a multiprocessor.
+// In order of preference: kernel, piece, pieces, rows, state, tied, blocks on a multiprocessor.
 instances! {
-    TIED_HALF: 8, 1, 4, k16, true, 5;
-    TIED_FLOAT: 4, 1, 4, k32, true, 8;
-    TIED_LONG: 4, 2, 2, k32, true, 7;
-    TALL_FLOAT: 4, 1, 4, k32, false, 5;
-    TALL: 4, 1, 2, kAny, false, 8;
-    SHORT: 4, 1, 1, kAny, false, 8;
-    LONG: 4, 4, 1, kAny, false, 4;
-    SINGLE: 1, 1, 1, kAny, false, 8;
-    STRIDED: 1, 4, 1, kAny, false, 8;
-    STRIDED_LONG: 1, 16, 1, kAny, false, 2;
+    DENSE_HALF: dense 8, 1, 8, k16, true, 5;
+    DENSE_FLOAT: dense 4, 1, 8, k32, true, 5;
+    DENSE_UNTIED: dense 4, 1, 4, k32, false, 6;
+    TIED_HALF: update 8, 1, 4, k16, true, 5;
+    TIED_FLOAT: update 4, 1, 4, k32, true, 8;
+    TIED_LONG: update 4, 2, 2, k32, true, 7;
+    TALL_FLOAT: update 4, 1, 4, k32, false, 5;
+    TALL: update 4, 1, 2, kAny, false, 8;
+    SHORT: update 4, 1, 1, kAny, false, 8;
+    LONG: update 4, 4, 1, kAny, false, 4;
+    SINGLE: update 1, 1, 1, kAny, false, 8;
+    STRIDED: update 1, 4, 1, kAny, false, 8;
+    STRIDED_LONG: update 1, 16, 1, kAny, false, 2;
 }
 
 impl Instance {
@@ -110,7 +120,14 @@ impl Instance {
             tensor.is_aligned_along(tensor.ndim() - 1, bytes)
         };
         let lanes = p.dstate.div_ceil(self.piece * self.pieces).next_power_of_two();
+        let is_dense = || {
+            p.cu_seqlens.or(p.accepted).or(p.seed).is_none()
+                && p.dstate == lanes * self.piece
+                && p.state.strides()[2] == p.dstate as isize
+                && p.headdim.is_multiple_of(self.rows * wave / lanes)
+        };
         let fits = (self.rows..=wave).contains(&lanes)
+            && (!self.dense || is_dense())
             && [0, p.state.dtype().size()].contains(&self.bytes)
             && (p.is_tied() || !self.tied)
             && p.dstate.is_multiple_of(self.piece)
@@ -131,8 +148,10 @@ pub fn plan(p: &Update, device: &Device) -> Result<Launch> {
     let waves = to_i32("the number of state tiles", p.sequences * p.nheads * tiles)? as usize;
     to_i32("the size of a head's state", p.headdim * lanes)?;
     let columns = |table: Option<Tensor>| table.map_or(0, |t| t.shape()[1].min(1 << 30) as u32);
+    let resident = (device.compute_units * instance.kernel.min_blocks) as usize * THREADS / wave;
     let params = StateUpdateParams {
         waves: waves as u32,
+        early_waves: resident as u32,
         waves_per_block: (THREADS / wave) as u32,
         tiles: Divisor::new("headdim", tiles)?,
         nheads: Divisor::new("nheads", p.nheads)?,
