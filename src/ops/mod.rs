@@ -45,6 +45,7 @@ pub static UNITS: &[&Unit] = &[
     &scan::BACKWARD_UNIT,
     &ssd::STEPS_UNIT,
     &ssd::FORWARD_UNIT,
+    &ssd::RELAY_UNIT,
     &ssd::BACKWARD_UNIT,
     &reduce::UNIT,
 ];

@@ -171,3 +171,12 @@ def test_states_start_per_row_or_per_sequence_but_not_both(device):
         mamba_chunk_scan_combined(
             **arguments, initial_states=arguments["varlen_initial_states"][:1]
         )
+
+
+@pytest.mark.parametrize("dstate", [64, 128])
+@pytest.mark.parametrize("lengths", [[700], [5, 630, 0, 60], [330, 2, 340], [64] * 10], ids=str)
+def test_segments_that_start_inside_sequences(device, lengths, dstate):
+    """Two heads leave most of a GPU idle, so the row is cut."""
+    arguments = resumed(device, lengths, (1, 700), torch.bfloat16, dstate=dstate)
+    arguments["A"] = torch.tensor([-1e-3, -0.3], device=device)
+    check_ssd(arguments, backward=False)

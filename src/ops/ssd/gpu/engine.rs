@@ -19,6 +19,8 @@ pub struct Engine {
     pub forward: Kernel,
     pub narrow_forward: Option<Kernel>,
     pub most_n_tiles: usize,
+    /// The forward kernels of two teams, for a state of one tile and of two.
+    pub relays: Option<[Kernel; 2]>,
     backward: Kernel,
     /// Two teams of four waves of 64 are a larger block, which on NVIDIA would cap the registers.
     wave64_backward: Option<Kernel>,
@@ -31,6 +33,10 @@ const fn has_matrix_units(_: u32, matrix: Matrix) -> bool {
 /// RDNA's fragments are large, and two tiles of the state would not fit its registers.
 const fn holds_two_tiles(_: u32, matrix: Matrix) -> bool {
     matches!(matrix, Matrix::Mma | Matrix::Mfma)
+}
+
+const fn has_background_copies(_: u32, matrix: Matrix) -> bool {
+    matches!(matrix, Matrix::Mma)
 }
 
 macro_rules! kernel {
@@ -59,6 +65,12 @@ macro_rules! matrix_engine {
                     .only(has_matrix_units),
             ),
             most_n_tiles: 2,
+            relays: Some([
+                kernel!(SsdForwardParams, "relay", concat!($suffix, "_64"), $engine, 1)
+                    .only(has_background_copies),
+                kernel!(SsdForwardParams, "relay", concat!($suffix, "_128"), $engine, 2)
+                    .only(has_background_copies),
+            ]),
             backward: kernel!(SsdBackwardParams, "backward", $suffix, $engine)
                 .only(|wave, matrix| wave == 32 && has_matrix_units(wave, matrix)),
             wave64_backward: Some(
@@ -85,6 +97,7 @@ static FMA: Engine = Engine {
     forward: kernel!(SsdForwardParams, "forward", "fma", "Fma", 2),
     narrow_forward: None,
     most_n_tiles: 2,
+    relays: None,
     backward: kernel!(SsdBackwardParams, "backward", "fma", "Fma"),
     wave64_backward: None,
 };
@@ -101,6 +114,17 @@ pub static FORWARD_UNIT: Unit = Unit {
         F16.narrow_forward.as_ref().unwrap(),
         &FMA.states,
         &FMA.forward,
+    ],
+};
+
+pub static RELAY_UNIT: Unit = Unit {
+    name: "ssd_relay",
+    header: "ssd/relay.h",
+    kernels: &[
+        &BF16.relays.as_ref().unwrap()[0],
+        &BF16.relays.as_ref().unwrap()[1],
+        &F16.relays.as_ref().unwrap()[0],
+        &F16.relays.as_ref().unwrap()[1],
     ],
 };
 
@@ -175,5 +199,5 @@ pub fn is_in_runs(tensor: &Tensor) -> bool {
 
 /// `kAsyncCopies` in device code.
 pub fn copies_in_background(device: &Device) -> bool {
-    device.matrix == Matrix::Mma
+    has_background_copies(device.wave, device.matrix)
 }

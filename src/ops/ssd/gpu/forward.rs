@@ -1,8 +1,9 @@
-//! The forward plan: rows are cut into segments where heads alone cannot fill the GPU.
+//! The forward plan.
 
-use super::engine::{Engine, FORWARD_UNIT, RECORD, copies_in_background, is_in_runs};
+use super::engine::{Engine, FORWARD_UNIT, is_in_runs};
 use super::params::{SsdEmit, SsdForwardParams, SsdKept, SsdStatesParams};
 use super::steps::{Fill, Steps};
+use super::walk::Walk;
 use crate::error::Result;
 use crate::gpu::{Array, Device, Divisor, Launch, Scratch, View};
 use crate::ops::ssd::{Forward, Inputs};
@@ -70,32 +71,6 @@ pub fn states(
     })
 }
 
-/// The segments in a row that finish soonest. Time is counted in walks over one chunk.
-fn segments(
-    inputs: &Inputs,
-    engine: &Engine,
-    chunks: usize,
-    resident: usize,
-    device: &Device,
-) -> usize {
-    let units = device.compute_units as usize;
-    let walkers = inputs.batch * inputs.nheads * engine.tiles(inputs.headdim);
-    let n_tiles = engine.tiles(inputs.dstate);
-    let runs = if inputs.restart { inputs.sequences / inputs.batch.max(1) } else { 1 };
-    let cost = |segments: usize| {
-        let blocks = (walkers * segments).div_ceil(units);
-        // A block that has a unit to itself waits for its own products.
-        let rounds = blocks as f64 + 0.3 * blocks.div_ceil(resident) as f64;
-        let walk = rounds * (chunks.div_ceil(segments) + 1) as f64 * n_tiles as f64 / 2.0;
-        // The states alone take a third of the time, and only for the runs that a cut divides.
-        let divided = (chunks - chunks / segments).min(chunks.div_ceil(2 * runs.max(1)) * segments);
-        let in_turn = divided.min(chunks.div_ceil(runs.max(1))) as f64 * 0.3;
-        let states = in_turn.max((divided * walkers * n_tiles) as f64 * 0.2 / units as f64);
-        walk + if segments > 1 { states + 2.0 } else { 0.0 }
-    };
-    (1..=chunks.min(64)).min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(1)
-}
-
 /// The launches after the steps'. With `gate`, which is the output's gradient and room for that of
 /// the ungated output, the result is the gradient of `z`.
 pub fn walks(
@@ -109,36 +84,28 @@ pub fn walks(
     let Forward { inputs, ends, out, .. } = problem;
     let Inputs { batch, nheads, headdim, dstate, .. } = *inputs;
     let (n_tiles, p_tiles) = (engine.tiles(dstate), engine.tiles(headdim));
-    let (kernel, held) = engine.forward_for(n_tiles, device);
+    let (_, held) = engine.forward_for(n_tiles, device);
     let passes = n_tiles.div_ceil(held);
     let tokens = [inputs.x, inputs.b, inputs.c];
     let layout = steps.layout_for(engine, &tokens);
-    let stage = (1 + 2 * held) * engine.tile_bytes + engine.size * RECORD;
-    let overlaps = layout.copyable && copies_in_background(device) && !engine.is_fine();
-    let bytes = |stages: usize| engine.wide_bytes + stages * stage;
-    let mut stages = if overlaps && bytes(2) <= device.shared_per_block { 2 } else { 1 };
-    let resident = (device.shared_per_unit / bytes(stages)).clamp(1, 8);
-    let segments = segments(inputs, engine, steps.turns, resident, device);
-    let blocks = batch * segments * nheads * p_tiles;
-    let is_alone = blocks <= device.compute_units as usize;
-    if overlaps && is_alone && bytes(3) <= device.shared_per_block {
-        stages = 3;
-    }
-    let shared = bytes(stages);
+    let is_plain = !engine.is_fine() && passes == 1 && inputs.z.is_none() && is_in_runs(out);
+    let walk = Walk::choose(inputs, engine, steps.turns, layout.copyable, is_plain, device);
+    let segments = walk.segments;
 
     let mut launches = Vec::new();
-    let threads = engine.threads(device);
-    let shape = [batch * (segments - 1), nheads, headdim, dstate];
+    let found = if walk.taper.is_some() { 0 } else { segments - 1 };
+    let shape = [batch * found, nheads, headdim, dstate];
     let resumed = scratch.tensor("segment states", DType::F32, &shape)?;
     let segments_divisor = Divisor::new("segments", segments)?;
-    if segments > 1 {
+    if found > 0 {
         let params = SsdStatesParams {
             out: resumed.into(),
-            parts: Divisor::new("segments", segments - 1)?,
+            parts: Divisor::new("segments", found)?,
             segments: segments_divisor,
             ..states(inputs, engine, steps, inputs.x)?
         };
         let (blocks, bytes) = (shape[0] * nheads * p_tiles * n_tiles, engine.states_bytes(device));
+        let threads = engine.threads(device);
         launches.push(
             Launch::new(&FORWARD_UNIT, &engine.states, blocks, threads, bytes, &params)?
                 .spread_evenly(),
@@ -168,15 +135,14 @@ pub fn walks(
         heads: Divisor::new("nheads", nheads.max(1))?,
         segments: segments_divisor,
         first_state: 0,
-        stages: stages as i32,
-        is_plain: !engine.is_fine() && passes == 1 && inputs.z.is_none() && is_in_runs(out),
+        stages: walk.stages as i32,
+        taper: walk.taper.unwrap_or_default(),
+        is_plain,
     };
     for pass in 0..passes {
         params.first_state = (pass * held * engine.size) as i32;
         (params.emit.is_first, params.emit.is_last) = (pass == 0, pass + 1 == passes);
-        let launch = Launch::new(&FORWARD_UNIT, kernel, blocks, threads, shared, &params)?;
-        // With three stages a unit holds one block, wherever that is placed.
-        launches.push(if stages == 3 { launch } else { launch.spread_evenly() });
+        launches.push(walk.launch(&params)?);
     }
     Ok(launches)
 }

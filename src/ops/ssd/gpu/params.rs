@@ -91,6 +91,8 @@ kernel_params! {
         segments: Divisor,
         first_state: i32,
         stages: i32,
+        /// See relay.h.
+        taper: f32,
         /// Whether the output is aligned, ungated and made by this launch alone.
         is_plain: bool,
     }

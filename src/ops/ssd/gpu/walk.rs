@@ -1,0 +1,149 @@
+//! How the forward pass walks its rows: by which kernel, and in how many segments where heads alone
+//! cannot fill the GPU. Each kernel's time is counted in its own chunks.
+
+use super::engine::{Engine, FORWARD_UNIT, RECORD, RELAY_UNIT, copies_in_background};
+use super::params::SsdForwardParams;
+use crate::error::Result;
+use crate::gpu::{Device, Kernel, Launch, Unit};
+use crate::ops::ssd::Inputs;
+
+const MOST_SEGMENTS: usize = 64;
+/// `kStages` and the size of a `Baton`, in relay.h.
+const RELAY_STAGES: usize = 4;
+const BATON_BYTES: usize = 4 * (64 * 72 + 32);
+/// The shortest rows for which blocks of a relay are worth queueing.
+const RELAY_CHUNKS: usize = 6;
+/// The share of a relay's time for a chunk that the state alone takes.
+const STATE_ALONE: f64 = 0.4;
+
+pub struct Walk {
+    unit: &'static Unit,
+    kernel: &'static Kernel,
+    blocks: usize,
+    threads: usize,
+    shared: usize,
+    pub stages: usize,
+    pub segments: usize,
+    /// For a relay, whose segments find their own first states.
+    pub taper: Option<f32>,
+    time: f64,
+}
+
+/// What the choice depends on.
+struct Rows<'a> {
+    engine: &'static Engine,
+    device: &'a Device,
+    /// The blocks of one segment, and the tiles of the state that each has.
+    walkers: usize,
+    n_tiles: usize,
+    chunks: usize,
+    /// The sequences in a row, if that is known.
+    runs: Option<usize>,
+}
+
+impl Walk {
+    pub fn choose(
+        inputs: &Inputs,
+        engine: &'static Engine,
+        chunks: usize,
+        copyable: bool,
+        is_plain: bool,
+        device: &Device,
+    ) -> Self {
+        let runs = if inputs.restart { inputs.sequences / inputs.batch.max(1) } else { 1 };
+        let rows = Rows {
+            engine,
+            device,
+            walkers: inputs.batch * inputs.nheads * engine.tiles(inputs.headdim),
+            n_tiles: engine.tiles(inputs.dstate),
+            chunks,
+            runs: (inputs.seq_idx.is_none() || runs > 1).then_some(runs.max(1)),
+        };
+        let overlaps = copyable && copies_in_background(device) && !engine.is_fine();
+        let counts = 1..=chunks.min(MOST_SEGMENTS);
+        let quickest = |a: &Self, b: &Self| a.time.total_cmp(&b.time);
+        // A relay fills a unit, so nothing hides the start of its blocks.
+        let suits_relay = overlaps && is_plain && (rows.depth(1) <= 1 || chunks >= RELAY_CHUNKS);
+        let relays = counts.clone().filter(|_| suits_relay).filter_map(|count| rows.relay(count));
+        let single = || counts.map(|count| rows.single(count, overlaps)).min_by(quickest);
+        relays.min_by(quickest).or_else(single).unwrap_or_else(|| rows.single(1, overlaps))
+    }
+
+    pub fn launch(&self, params: &SsdForwardParams) -> Result<Launch> {
+        let Self { unit, kernel, blocks, threads, shared, .. } = *self;
+        let launch = Launch::new(unit, kernel, blocks, threads, shared, params)?;
+        // With three stages or more a unit holds one block, wherever that is placed.
+        Ok(if self.stages >= 3 { launch } else { launch.spread_evenly() })
+    }
+}
+
+impl Rows<'_> {
+    fn stage_bytes(&self, n_tiles: usize) -> usize {
+        (1 + 2 * n_tiles) * self.engine.tile_bytes + self.engine.size * RECORD
+    }
+
+    /// The most blocks that one unit gets.
+    fn depth(&self, segments: usize) -> usize {
+        (self.walkers * segments).div_ceil(self.device.compute_units as usize)
+    }
+
+    /// By `forward.h`, after `states.h`.
+    fn single(&self, segments: usize, overlaps: bool) -> Walk {
+        let Self { engine, device, walkers, n_tiles, chunks, .. } = *self;
+        let (kernel, held) = engine.forward_for(n_tiles, device);
+        let bytes = |stages: usize| engine.wide_bytes + stages * self.stage_bytes(held);
+        let depth = self.depth(segments);
+        let most = if !overlaps { 1 } else { 2 + usize::from(depth <= 1) };
+        let stages =
+            (2..=most).rfind(|&count| bytes(count) <= device.shared_per_block).unwrap_or(1);
+        let resident = (device.shared_per_unit / bytes(stages)).clamp(1, 8);
+
+        // A block that has a unit to itself waits for its own products.
+        let rounds = depth as f64 + 0.3 * depth.div_ceil(resident) as f64;
+        let walk = rounds * (chunks.div_ceil(segments) + 1) as f64 * n_tiles as f64 / 2.0;
+        // The states alone take a third of the time, and only for the runs that a cut divides.
+        let runs = self.runs.unwrap_or(1);
+        let divided = (chunks - chunks / segments).min(chunks.div_ceil(2 * runs) * segments);
+        let in_turn = divided.min(chunks.div_ceil(runs)) as f64 * 0.3;
+        let shared_out = (divided * walkers * n_tiles) as f64 * 0.2 / device.compute_units as f64;
+        Walk {
+            unit: &FORWARD_UNIT,
+            kernel,
+            blocks: walkers * segments,
+            threads: engine.threads(device),
+            shared: bytes(stages),
+            stages,
+            segments,
+            taper: None,
+            time: walk + if segments > 1 { in_turn.max(shared_out) + 2.0 } else { 0.0 },
+        }
+    }
+
+    /// By `relay.h`, if the card has room for it.
+    fn relay(&self, segments: usize) -> Option<Walk> {
+        let Self { engine, device, walkers, n_tiles, chunks, .. } = *self;
+        let kernel = engine.relays.as_ref()?.get(n_tiles - 1)?;
+        let shared = engine.tile_bytes + 2 * BATON_BYTES + RELAY_STAGES * self.stage_bytes(n_tiles);
+        // Rows with a `seq_idx` mostly hold several sequences.
+        let runs = self.runs.unwrap_or(4) as f64;
+        // The blocks of one long run end together if each segment is this part of the one before.
+        let ratio = 1.0 - (STATE_ALONE / runs).max(0.01);
+        let longest = chunks as f64 * (1.0 - ratio) / (1.0 - ratio.powi(segments as i32));
+        let lead = if segments > 1 {
+            STATE_ALONE * chunks as f64 * (runs - 1.0) / runs.powi(2)
+        } else {
+            0.0
+        };
+        (shared <= device.shared_per_block).then_some(Walk {
+            unit: &RELAY_UNIT,
+            kernel,
+            blocks: walkers * segments,
+            threads: 2 * engine.threads(device),
+            shared,
+            stages: RELAY_STAGES,
+            segments,
+            taper: Some(ratio.log2() as f32),
+            time: (longest + lead + 1.5) * self.depth(segments) as f64,
+        })
+    }
+}
