@@ -80,13 +80,13 @@ class Forward {
     y.template set_products<true, N_TILES>(held, c);
     E::template await<1>();
     scores.receive();
-    mixed(scores, step).write(mixing());
+    mix(scores, step, mixing());
 
     typename E::Operand x;
     x.template read<true>(*x_tile);
     E::template await<0>();
     y.receive();
-    walker.advance(x, b, step);
+    walker.advance(weighted<E>(x, step, [](const Step& at) { return at.weight; }), b, step);
     walker.decay_and_skip(y, x, step);
     E::publish();
     barrier();

@@ -17,7 +17,7 @@ namespace am::ssd {
 
 // Turns C B^T into M.
 template <class E>
-AM_DEVICE typename E::WideOperand mixed(Sums<E>& scores, const Step* step) {
+AM_DEVICE void mix(Sums<E>& scores, const Step* step, typename E::WideTile& mixing) {
   Step rows[E::kRows];
   i32 reach[E::kRows];
   AM_UNROLL for (int r = 0; r < E::kRows; ++r)
@@ -29,7 +29,7 @@ AM_DEVICE typename E::WideOperand mixed(Sums<E>& scores, const Step* step) {
   });
   typename E::WideOperand wide;
   wide.set(scores.value);
-  return wide;
+  wide.write(mixing);
 }
 
 template <class E, int N_TILES>
@@ -83,10 +83,9 @@ struct Walker {
     }
   }
 
-  // Starts taking the state through a chunk.
-  AM_DEVICE void advance(const typename E::Operand& x, const typename E::Tile* b,
+  // Starts taking the state through a chunk. `left` is its `weighted` x.
+  AM_DEVICE void advance(const typename E::WideOperand& left, const typename E::Tile* b,
                          const Step* step) {
-    const auto left = weighted<E>(x, step, [](const Step& at) { return at.weight; });
     AM_UNROLL for (int n = 0; n < N_TILES; ++n) state[n].scale(chunk_decay<E>(step));
     AM_UNROLL for (int n = 0; n < N_TILES; ++n) state[n].template add_product<false>(left, b[n]);
   }

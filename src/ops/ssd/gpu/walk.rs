@@ -8,11 +8,10 @@ use crate::gpu::{Device, Kernel, Launch, Unit};
 use crate::ops::ssd::Inputs;
 
 const MOST_SEGMENTS: usize = 64;
-/// `kStages` and the size of a `Baton`, in relay.h.
+/// `kStages` in relay.h.
 const RELAY_STAGES: usize = 4;
-const BATON_BYTES: usize = 4 * (64 * 72 + 32);
 /// The shortest rows for which blocks of a relay are worth queueing.
-const RELAY_CHUNKS: usize = 6;
+const RELAY_CHUNKS: usize = 32;
 /// The share of a relay's time for a chunk that the state alone takes.
 const STATE_ALONE: f64 = 0.4;
 
@@ -123,7 +122,7 @@ impl Rows<'_> {
     fn relay(&self, segments: usize) -> Option<Walk> {
         let Self { engine, device, walkers, n_tiles, chunks, .. } = *self;
         let kernel = engine.relays.as_ref()?.get(n_tiles - 1)?;
-        let shared = engine.tile_bytes + 2 * BATON_BYTES + RELAY_STAGES * self.stage_bytes(n_tiles);
+        let shared = 2 * engine.wide_bytes + RELAY_STAGES * self.stage_bytes(n_tiles);
         // Rows with a `seq_idx` mostly hold several sequences.
         let runs = self.runs.unwrap_or(4) as f64;
         // The blocks of one long run end together if each segment is this part of the one before.
