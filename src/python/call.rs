@@ -23,7 +23,11 @@ pub fn unsupported_dtype(name: &str, got: impl Display) -> Error {
 }
 
 pub fn no_storage(name: &str) -> Error {
-    Error::value(name, "have memory of its own", "a tensor whose storage is freed or not real")
+    Error::value(
+        name,
+        "have memory of its own",
+        "a tensor whose storage is freed, shrunk or not real",
+    )
 }
 
 /// Why a call did not run.

@@ -7,7 +7,7 @@ use pyo3::types::{PyList, PyType};
 
 use super::dlpack::{Exchange, view_of_capsule};
 use crate::error::Result;
-use crate::tensor::{DType, Tensor, Vendor};
+use crate::tensor::{DType, Location, Tensor, Vendor};
 
 /// Real allocations mostly lie above this address, and offsets from a null pointer below it.
 const SUSPECT_ADDRESS: usize = 1 << 40;
@@ -74,15 +74,16 @@ impl Torch {
                 view_of_capsule(name, &capsule)?
             }
         };
-        // A slice of freed storage exports its offset from a null pointer.
+        // A slice of freed storage exports its offset from a null pointer. Storage that has only
+        // shrunk shows no sign, and asking costs too much of a GPU call's few microseconds.
         if let Ok(tensor) = &view
-            && tensor.address() < SUSPECT_ADDRESS
+            && (tensor.location() == Location::Host || tensor.address() < SUSPECT_ADDRESS)
             && !tensor.is_empty()
         {
             let storage = object.call_method0(intern!(py, "untyped_storage"))?;
-            if storage.call_method0(intern!(py, "nbytes"))?.extract::<usize>()?
-                < tensor.span().len()
-            {
+            let bytes: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+            let offset: usize = object.call_method0(intern!(py, "storage_offset"))?.extract()?;
+            if bytes < offset * tensor.dtype().size() + tensor.span().len() {
                 return Ok(Err(super::call::no_storage(name)));
             }
         }

@@ -91,9 +91,9 @@ def test_autograd_notices_an_update_of_what_it_saved(device, call):
         product.sum().backward()
 
 
-def freed(tensor):
+def freed(tensor, kept):
     view = torch.stack([tensor.detach()] * 2)[1]
-    view.untyped_storage().resize_(0)
+    view.untyped_storage().resize_(int(view.nbytes * kept))
     return view
 
 
@@ -102,12 +102,15 @@ THROUGH_TORCH = ("xz", "zxbcdt", "proj")
 
 
 @every_call
-def test_freed_storage_is_refused(device, call):
+@pytest.mark.parametrize("kept", [0, 1.5], ids=["freed", "shrunk"])
+def test_freed_storage_is_refused(device, call, kept):
+    if kept and device.type != "cpu":
+        pytest.skip("on a GPU only storage that is wholly freed is noticed")
     arguments = with_gradients(call.arguments(device), False)
     for name in floats_in(arguments):
         if not any(part in name for part in THROUGH_TORCH):
             with pytest.raises((TypeError, ValueError, RuntimeError), match="storage"):
-                call.function(**arguments | {name: freed(arguments[name])})
+                call.function(**arguments | {name: freed(arguments[name], kept)})
 
 
 @every_call
