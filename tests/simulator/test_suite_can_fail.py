@@ -68,17 +68,14 @@ def test_an_instance_that_no_case_launches_fails():
     assert " failed" not in output
 
 
-def test_a_sample_is_clean_under_address_sanitizer():
-    status, output = under_address_sanitizer(
-        "--simulate",
-        "gfx942,gfx1100",
-        "-m",
-        "tiny",
-        "--sample",
-        2,
-        "tests/ops/test_skinny_linear.py",
-        "tests/ops/test_decode_attention.py",
-    )
+@pytest.mark.parametrize(
+    ("cards", "sample"),
+    [("gfx942", 1), pytest.param("gfx942,gfx1100,sm_90", 1000, marks=pytest.mark.thorough)],
+    ids=["one", "all"],
+)
+def test_each_operators_tiny_cases_are_clean_under_address_sanitizer(cards, sample):
+    options = ("--simulate", cards, "-m", "tiny", "--sample", sample)
+    status, output = under_address_sanitizer(*options, "tests/ops")
     assert status == pytest.ExitCode.OK, output
 
 
