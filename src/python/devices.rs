@@ -48,7 +48,7 @@ fn kernel_targets(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyDict>>> {
 /// A unit's name, its C++ source, and each of its kernels' name and largest block.
 type UnitSource = (&'static str, String, Vec<(&'static str, u32)>);
 
-/// Every translation unit, as `target` has it.
+/// The translation units that have an instance on `target`, as it has them.
 #[pyfunction]
 fn kernel_units(target: &str) -> PyResult<Vec<UnitSource>> {
     let unknown = || Error::value("target", "be one of `kernel_targets()`", target);
@@ -58,7 +58,8 @@ fn kernel_units(target: &str) -> PyResult<Vec<UnitSource>> {
             unit.kernels_for(wave, matrix).map(|kernel| (kernel.name, kernel.max_threads));
         (unit.name, unit.source(wave, matrix), kernels.collect())
     };
-    Ok(UNITS.iter().map(describe).collect())
+    let is_built = |unit: &&&gpu::Unit| unit.kernels_for(wave, matrix).next().is_some();
+    Ok(UNITS.iter().filter(is_built).map(describe).collect())
 }
 
 /// Says where the kernel packs are installed.

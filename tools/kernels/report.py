@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import sys
 import tarfile
 from collections.abc import Iterable
 from pathlib import Path
+
+from anymamba._cli.packs import digest
 
 from . import packs
 from .build import build
@@ -15,13 +16,13 @@ from .sources import Target, Unit, targets, units
 
 
 def code_hash(target: Target, folder: Path = packs.FOLDER) -> str:
-    """The start of the SHA-256 of the target's code objects in the packs, by their units' names."""
-    digest = hashlib.sha256()
-    for unit in sorted(units(target), key=lambda unit: unit.name):
+    """The digest that `anymamba kernels` prints, of the target's code in these packs."""
+    objects = {}
+    for unit in units(target):
         with tarfile.open(folder / f"{unit.name}.{target.family}.tar.xz") as archive:
             file = archive.extractfile(unit.object_path)
-            digest.update(file.read() if file else b"")
-    return digest.hexdigest()[:16]
+            objects[Path(unit.object_path).name] = file.read() if file else b""
+    return digest(objects)
 
 
 def _span(values: Iterable[int]) -> str:

@@ -77,7 +77,6 @@ def units(target: Target) -> list[Unit]:
     return [
         Unit(name, target, source, dict(entries))
         for name, source, entries in _core.kernel_units(target.name)
-        if entries
     ]
 
 
