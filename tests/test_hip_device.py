@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from anymamba import causal_conv1d_fn, causal_conv1d_update
+from anymamba import _core, causal_conv1d_fn, causal_conv1d_update
 from tests.support import hip
 
 pytestmark = pytest.mark.tiny
@@ -37,7 +37,26 @@ def test_a_call_on_a_side_stream(replay):
         assert replay.is_done()
 
 
+def is_hip_5_2():
+    return _core.describe_backend("hip")["version"] == "5.2"
+
+
+def test_a_runtime_that_would_drop_our_launches_refuses_capture(replay):
+    if not is_hip_5_2():
+        pytest.skip("needs HIP 5.2")
+    with hip.side_stream() as stream:
+        with pytest.raises(RuntimeError, match=r"graph capture needs ROCm 5\.3"):
+            hip.capture(stream, replay.launch)
+        hip.call("hipStreamSynchronize", stream)
+        assert not replay.is_done()
+        replay.launch()
+        hip.call("hipStreamSynchronize", stream)
+        assert replay.is_done()
+
+
 def test_a_captured_call_runs_when_its_graph_does(replay):
+    if is_hip_5_2():
+        pytest.skip("needs HIP 5.3 or later")
     with hip.side_stream() as stream:
         graph = hip.capture(stream, replay.launch)
         hip.call("hipStreamSynchronize", stream)

@@ -26,7 +26,8 @@ macro_rules! plain_types {
 }
 plain_types! {
     "signed": i8, i32;
-    "unsigned": u8, u32, usize, hiprt::hipError_t, hiprt::hipMemcpyKind, hiprt::hipStreamCaptureMode;
+    "unsigned": u8, u32, usize, hiprt::hipError_t, hiprt::hipMemcpyKind, hiprt::hipStreamCaptureMode,
+        hiprt::hipStreamCaptureStatus;
     "struct": Properties, hiprt::hipDeviceProp_t;
 }
 
@@ -94,11 +95,12 @@ fn functions_have_the_same_signatures() {
 
 #[test]
 fn constants_have_the_same_values() {
-    use hiprt::{hipError_t, hipMemcpyKind, hipStreamCaptureMode};
+    use hiprt::{hipError_t, hipMemcpyKind, hipStreamCaptureMode, hipStreamCaptureStatus};
     assert_eq!(api::SUCCESS, hipError_t::hipSuccess as u32);
     assert_eq!(api::MEMCPY_HOST_TO_DEVICE, hipMemcpyKind::hipMemcpyHostToDevice as u32);
     assert_eq!(api::MEMCPY_DEVICE_TO_HOST, hipMemcpyKind::hipMemcpyDeviceToHost as u32);
     assert_eq!(api::CAPTURE_MODE_RELAXED, hipStreamCaptureMode::hipStreamCaptureModeRelaxed as u32);
+    assert_eq!(api::CAPTURE_STATUS_NONE, hipStreamCaptureStatus::hipStreamCaptureStatusNone as u32);
 }
 
 #[test]

@@ -61,6 +61,13 @@ def test_a_removed_barrier_fails(tmp_path):
     assert "data race" in output
 
 
+def test_capture_is_refused_under_hip_5_2():
+    arguments = ("--simulate", "gfx908", "tests/test_hip_device.py", "-k", "refuses_capture")
+    status, output = run_cases(*arguments, AM_SIM_HIP_VERSION="50221153")
+    assert status == pytest.ExitCode.OK, output
+    assert "2 passed" in output
+
+
 def test_an_instance_that_no_case_launches_fails():
     status, output = run_cases("--simulate", "gfx942", "--reach", "skinny_linear", LINEAR)
     assert status == pytest.ExitCode.TESTS_FAILED, output

@@ -9,6 +9,7 @@ pub const SUCCESS: u32 = 0;
 pub const MEMCPY_HOST_TO_DEVICE: u32 = 1;
 pub const MEMCPY_DEVICE_TO_HOST: u32 = 2;
 pub const CAPTURE_MODE_RELAXED: u32 = 2;
+pub const CAPTURE_STATUS_NONE: u32 = 0;
 
 /// What the symbol `hipGetDeviceProperties` fills in. ROCm 6 gave its larger struct to a new
 /// symbol, `hipGetDevicePropertiesR0600`, and kept this one.
@@ -47,6 +48,7 @@ macro_rules! hip_functions {
             hipMalloc(*mut *mut c_void, usize) -> u32;
             hipFree(*mut c_void) -> u32;
             hipMemcpy(*mut c_void, *const c_void, usize, u32) -> u32;
+            hipStreamIsCapturing(*mut c_void, *mut u32) -> u32;
             hipStreamSynchronize(*mut c_void) -> u32;
         }
     };

@@ -17,6 +17,8 @@ macro_rules! declare_driver {
         #[allow(non_snake_case)]
         pub(super) struct Hip {
             path: String,
+            /// Before 5.3 a module's kernel runs at once on a capturing stream, and the graph lacks it.
+            captures_launches: bool,
             $($name: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
@@ -33,6 +35,7 @@ macro_rules! declare_driver {
                     $($name: *unsafe { library.get(stringify!($name)) }
                         .map_err(|_| lacks(stringify!($name)))?,)*
                     path,
+                    captures_launches: false,
                 })
             }
         }
@@ -49,9 +52,10 @@ macro_rules! call {
 
 impl Hip {
     pub fn load() -> Result<Self> {
-        let hip = Self::resolve()?;
+        let mut hip = Self::resolve()?;
         // SAFETY: zero is the only flag value.
         let started = unsafe { call!(hip.hipInit(0)) }.and_then(|()| hip.card_count());
+        hip.captures_launches = hip.version() >= Some((5, 3));
         let why = match started {
             Ok(0) => "it lists no device".into(),
             Ok(_) => return Ok(hip),
@@ -59,6 +63,27 @@ impl Hip {
         };
         let Runtime { path, version } = hip.runtime();
         Err(Error::Runtime(format!("HIP {version} at {path} found no usable AMD GPU: {why}")))
+    }
+
+    /// Major and minor. Some releases tell their version only when they have a GPU.
+    fn version(&self) -> Option<(c_int, c_int)> {
+        let mut number = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.hipRuntimeGetVersion(&mut number)) }.ok()?;
+        Some((number / 10_000_000, number / 100_000 % 100))
+    }
+
+    /// # Safety
+    /// `stream` must be null or a live stream.
+    #[cold]
+    unsafe fn refuse_capture(&self, stream: *mut c_void) -> Result<()> {
+        let mut status = api::CAPTURE_STATUS_NONE;
+        // SAFETY: the caller's promise, and the other pointer is to a local.
+        unsafe { call!(self.hipStreamIsCapturing(stream, &mut status)) }?;
+        if status == api::CAPTURE_STATUS_NONE {
+            return Ok(());
+        }
+        Err(Error::Runtime("graph capture needs ROCm 5.3 or later".into()))
     }
 
     #[inline]
@@ -81,12 +106,9 @@ impl Hip {
 
 impl Driver for Hip {
     fn runtime(&self) -> Runtime {
-        let mut number = 0;
-        // SAFETY: the pointer is to a local.
-        let version = match unsafe { call!(self.hipRuntimeGetVersion(&mut number)) } {
-            Ok(()) => format!("{}.{}", number / 10_000_000, number / 100_000 % 100),
-            // Some releases tell their version only when they have a GPU.
-            Err(_) => "of unknown version".into(),
+        let version = match self.version() {
+            Some((major, minor)) => format!("{major}.{minor}"),
+            None => "of unknown version".into(),
         };
         let path = library_path(self.hipInit as *const c_void);
         Runtime { path: path.unwrap_or_else(|| self.path.clone()), version }
@@ -175,6 +197,10 @@ impl Driver for Hip {
         let mut arguments = [argument.as_ptr().cast_mut().cast::<c_void>()];
         let (function, stream) = (function.0 as *mut c_void, stream as *mut c_void);
         let arguments = arguments.as_mut_ptr();
+        if !self.captures_launches {
+            // SAFETY: the caller's promise.
+            unsafe { self.refuse_capture(stream) }?;
+        }
         // SAFETY: the caller's promise. The runtime copies the argument before it returns.
         unsafe {
             call!(self.hipModuleLaunchKernel(

@@ -191,6 +191,8 @@ Status end_capture(Stream* stream, Graph** graph) {
   return kSuccess;
 }
 
+bool is_capturing(const Stream* stream) { return stream && stream->capture; }
+
 Status exchange_capture_mode(int* mode) {
   std::swap(*mode, capture_mode);
   return kSuccess;

@@ -60,6 +60,7 @@ Status submit(Stream* stream, const Graph& work);
 constexpr int kRelaxedCapture = 2;
 Status begin_capture(Stream* stream, int mode);
 Status end_capture(Stream* stream, Graph** graph);
+bool is_capturing(const Stream* stream);
 Status exchange_capture_mode(int* mode);
 
 Status load_module(Module** module, const void* image, const Device* device);

@@ -1,6 +1,7 @@
 // A test double of libamdhip64: the entry points that anymamba and its tests call.
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -47,7 +48,8 @@ Status hipInit(unsigned) {
 }
 
 Status hipRuntimeGetVersion(int* version) {
-  *version = 60342134;  // 6.3
+  const char* chosen = std::getenv("AM_SIM_HIP_VERSION");
+  *version = chosen ? std::atoi(chosen) : 60342134;  // 6.3
   return kSuccess;
 }
 
@@ -120,6 +122,11 @@ Status hipThreadExchangeStreamCaptureMode(int* mode) { return exchange_capture_m
 Status hipStreamBeginCapture(Stream* stream, int mode) { return kept(begin_capture(stream, mode)); }
 Status hipStreamEndCapture(Stream* stream, Graph** graph) { return kept(end_capture(stream, graph)); }
 Status hipGraphLaunch(const Graph* graph, Stream* stream) { return kept(submit(stream, *graph)); }
+
+Status hipStreamIsCapturing(const Stream* stream, int* status) {
+  *status = is_capturing(stream);
+  return kSuccess;
+}
 
 Status hipGraphGetNodes(const Graph* graph, void** nodes, size_t* count) {
   *count = graph->size();
