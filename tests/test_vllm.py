@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,14 @@ MIXER = """
 from .ops.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from .ops.ssd_combined import mamba_chunk_scan_combined_varlen
 from .ops.ssu_dispatch import selective_state_update
+"""
+MAMBA1 = """
+import torch
+class MambaMixer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1d, self.out_proj = torch.nn.Conv1d(2, 2, 4, groups=2), torch.nn.Identity()
+    def forward_impl(self, x): return self.conv1d.weight, self.out_proj(x.T)
 """
 BACKEND = """
 from types import SimpleNamespace
@@ -82,6 +91,7 @@ def install(tmp_path, monkeypatch):
         (layers / "ops").mkdir(parents=True)
         (tmp_path / "vllm/__init__.py").write_text(f"__version__ = {version!r}")
         (layers / "mixer.py").write_text(MIXER)
+        (layers / "mamba_mixer.py").write_text(MAMBA1)
         (layers / "later_mixer.py").write_text(MIXER)
         for name, text in ops_of(version).items():
             (layers / f"ops/{name}.py").write_text(text.replace(*edit))
@@ -145,6 +155,21 @@ def test_the_engines_choice_of_rounding_is_kept(install, stochastic):
     x, A = ones + 2**-12, torch.zeros(256, 4)  # a quarter of the way to the next float16
     mixer.selective_state_update(state, x, ones, A, B, B, None, None, out=torch.empty_like(x))
     assert state.unique().tolist() == ([1, 1 + 2**-10] if stochastic else [1])
+
+
+@pytest.mark.parametrize("is_cpu", [False, True])
+def test_mamba1_on_a_cpu_gets_its_taps_in_order_and_dense_rows(install, is_cpu):
+    install("0.32.0")
+    platform = SimpleNamespace(is_cpu=lambda: is_cpu)
+    sys.modules["vllm.platforms"] = SimpleNamespace(current_platform=platform)
+    _vllm.register()
+    layer = importlib.import_module(f"{LAYERS}.mamba_mixer").MambaMixer()
+    x = torch.randn(3, 5)
+    for _ in range(2):  # weights may be loaded again
+        taps = layer.conv1d._cpu_unpacked_conv_weight = torch.randn(2, 4)
+        weight, rows = layer.forward_impl(x)
+        assert weight.equal(taps[:, None]) == rows.is_contiguous() == is_cpu
+        assert rows.equal(x.T)
 
 
 def test_the_block_cache_of_release_32_keeps_vllms_convolution(install):

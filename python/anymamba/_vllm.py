@@ -16,6 +16,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from anymamba._vllm_cpu import mend_mamba1
+
 Function = Callable[..., Any]
 
 _OPS = "vllm.model_executor.layers.mamba.ops"
@@ -58,6 +60,7 @@ def _rebind(vllm: ModuleType) -> None:
             for name, theirs, ours in replacements:
                 if vars(module).get(name) is theirs:
                     setattr(module, name, ours)
+    mend_mamba1()
     # vLLM sets up its logging after it loads plugins, and until then only warnings are printed.
     _logger.warning("anymamba %s runs the Mamba kernels of vLLM %s", __version__, vllm.__version__)
 
