@@ -4,6 +4,7 @@ use std::alloc::{Layout, alloc_zeroed};
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
+use super::pages;
 use super::simd::LANES;
 use crate::error::{Error, Result};
 
@@ -27,6 +28,7 @@ impl Buffer {
         // Large blocks come zeroed from the system, so the threads that use them fault them in.
         // SAFETY: the layout is not empty.
         let memory = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(short)?.cast::<f32>();
+        pages::expect_writes(memory.addr().get()..memory.addr().get() + layout.size());
         let start = memory.align_offset(LANES * size_of::<f32>()).min(LANES);
         // SAFETY: the global allocator made `capacity` floats, all of them 0.
         let values = unsafe { Vec::from_raw_parts(memory.as_ptr(), start + len, capacity) };

@@ -7,6 +7,7 @@ mod buffer;
 pub mod convert;
 pub mod math;
 pub mod matmul;
+pub mod pages;
 mod partials;
 pub mod simd;
 pub mod threads;

@@ -11,6 +11,7 @@ use pyo3::types::PyTuple;
 use super::array;
 use super::dlpack::Exchange;
 use super::torch::Torch;
+use crate::cpu::pages;
 use crate::error::{Error, Result};
 use crate::gpu::{self, Scratch};
 use crate::operator::{Entry, Kind, Parameter, Problem, Value};
@@ -149,6 +150,11 @@ impl<'py> Call<'py> {
             Some(torch) => torch.threads(self.py)?,
             None => threads_without_torch(),
         };
+        for value in &self.values {
+            if let Value::Out(tensor) = value {
+                pages::expect_writes(tensor.span());
+            }
+        }
         Ok(self.py.detach(|| problem.cpu(threads.max(1)))?)
     }
 
