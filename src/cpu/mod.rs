@@ -9,6 +9,7 @@ pub mod math;
 pub mod matmul;
 pub mod pages;
 mod partials;
+pub mod prefetch;
 pub mod simd;
 pub mod threads;
 pub mod tiles;

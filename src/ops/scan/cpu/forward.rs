@@ -73,7 +73,7 @@ fn scan(
         strip.channels.read_state(state_in(problem.start_states, sequence.start), &mut strip.state);
         strip.step_sum.fill(0.0);
     }
-    for piece in &sequence.pieces {
+    for (place, piece) in sequence.pieces.iter().enumerate() {
         if piece.restarts {
             strips.iter_mut().for_each(|strip| strip.state.fill(0.0));
         }
@@ -81,8 +81,13 @@ fn scan(
         if !piece.padding {
             shared.read(inputs, task, piece);
         }
-        for strip in &mut *strips {
-            scan_piece(problem, piece, strip, shared, steps);
+        for index in 0..strips.len() {
+            let next = match strips.get(index + 1) {
+                Some(strip) => Some((strip, piece)),
+                None => strips.first().zip(sequence.pieces.get(place + 1)),
+            };
+            steps.upcoming.set(tiles(problem, next), inputs.dstate);
+            scan_piece(problem, piece, &mut strips[index], shared, steps);
         }
         store(strips, state_in(problem.end_states, piece.stores));
     }
@@ -93,6 +98,18 @@ fn scan(
             unsafe { write_row(&strip.channels.of(&sums), &strip.step_sum) };
         }
     }
+}
+
+/// What `scan_piece` would read and write.
+fn tiles<'a>(
+    problem: &'a Forward,
+    of: Option<(&'a Strip, &'a Piece)>,
+) -> impl Iterator<Item = Tensor> {
+    let Inputs { u, delta, z, .. } = &problem.inputs;
+    of.filter(|(_, piece)| !piece.padding).into_iter().flat_map(move |(strip, piece)| {
+        let tensors = [u, delta].into_iter().chain(z).chain(&problem.out);
+        tensors.map(|tensor| strip.channels.tile(tensor, piece))
+    })
 }
 
 fn scan_piece(

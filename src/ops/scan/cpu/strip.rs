@@ -6,6 +6,7 @@ use super::number::Coefficients::Varying;
 use super::number::{Coefficients, Number};
 use super::schedule::Piece;
 use super::{STEPS, Task};
+use crate::cpu::prefetch::Upcoming;
 use crate::cpu::simd::{LANES, Simd, load, splat, store, vectorized};
 use crate::cpu::tiles::{read_row, read_tile, write_tile};
 use crate::cpu::{Buffer, math};
@@ -181,6 +182,8 @@ pub struct Steps {
     pub x: Buffer,
     /// The output, before the gate until [`Self::gate`].
     pub y: Buffer,
+    /// Advances once for each element of the state.
+    pub upcoming: Upcoming,
 }
 
 impl Steps {
@@ -193,6 +196,7 @@ impl Steps {
             steps: step_buffer()?,
             x: step_buffer()?,
             y: step_buffer()?,
+            upcoming: Upcoming::default(),
         })
     }
 
@@ -251,6 +255,7 @@ impl Steps {
             let rate = Number::<S, PARTS>::load(simd, a, n * slot.len()).rate();
             let (b, c) = (b.of::<PARTS>(n), c.of::<PARTS>(n));
             let mut state = Number::load(simd, slot, 0);
+            self.upcoming.advance();
             for t in 0..self.len.min(STEPS) {
                 let at = t * LANES;
                 let added = b.at(simd, t).scaled(load(simd, x, at));
