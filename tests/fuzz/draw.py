@@ -24,6 +24,9 @@ class Case(NamedTuple):
 
 
 class Draw(random.Random):
+    def __new__(cls, seed, device):
+        return super().__new__(cls, seed)  # which takes one argument at most in Python 3.10
+
     def __init__(self, seed, device):
         super().__init__(seed)
         self.device, self.generator = device, torch.Generator().manual_seed(seed)

@@ -19,7 +19,8 @@ def check(arguments):
     def convolve(**arguments):
         results = causal_conv1d_fn(**arguments)
         out = results[0] if isinstance(results, tuple) else results
-        out.register_hook(lambda dout: torch.empty_like(out).copy_(dout))
+        like = out.detach()  # a hook that held `out` would keep the inputs alive for ever
+        out.register_hook(lambda dout: torch.empty_like(like).copy_(dout))
         return results
 
     reference = packed_reference if "cu_seqlens" in arguments else causal_conv1d_ref
