@@ -151,7 +151,10 @@ impl<'py> Call<'py> {
             None => threads_without_torch(),
         };
         for value in &self.values {
-            if let Value::Out(tensor) = value {
+            if let Value::Out(tensor) = value
+                && tensor.span().len()
+                    == tensor.shape().iter().product::<usize>() * tensor.dtype().size()
+            {
                 pages::expect_writes(tensor.span());
             }
         }
