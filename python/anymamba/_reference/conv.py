@@ -101,4 +101,4 @@ def causal_conv1d_varlen_states_ref(x: Tensor, cu_seqlens: Tensor, state_len: in
     tokens = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
     zero_row = len(x)
     tokens = tokens.where(tokens >= cu_seqlens[:-1, None], zero_row)
-    return F.pad(x, (0, 0, 0, 1))[tokens].transpose(1, 2)
+    return torch.cat([x, x.new_zeros(1, x.shape[1])])[tokens].transpose(1, 2)
