@@ -67,7 +67,8 @@ class Simulation:
             return True
         turn, dealt = divmod(zlib.crc32(item.nodeid.replace(card, "").encode()), len(cards))
         if item.get_closest_marker("tiny"):
-            return card in (*cards[:2], cards[dealt]) or "ssd" in item.path.name
+            is_chunk_scan = "ssd" in item.path.name or "chunk_scan" in item.name
+            return card in (*cards[:2], cards[dealt]) or is_chunk_scan
         return card == cards[dealt] and turn % 8 == 0
 
     @pytest.hookimpl(optionalhook=True)
