@@ -21,11 +21,13 @@ struct Across {
       if (!strip.has(n)) continue;
       Sums<E> db, dc;
       dc.template set_products<false>(&strip.dy(), &strip.before(n));
+      // Products that run in the foreground take turns with the registers.
+      if constexpr (E::kFine) add_scaled(held[2 * n + 1], dc, from_start, strip.c(n), entering);
       db.template set_products<false>(&strip.x(), &strip.after(n));
       through += inner_product(strip.before(n), strip.after(n));
       E::template await<0>();
       dc.receive(), db.receive();
-      add_scaled(held[2 * n + 1], dc, from_start, strip.c(n), entering);
+      if constexpr (!E::kFine) add_scaled(held[2 * n + 1], dc, from_start, strip.c(n), entering);
       add_scaled(held[2 * n], db, weights, strip.b(n), leaving);
     }
     AM_UNROLL for (int r = 0; r < E::kRows; ++r) {
@@ -40,7 +42,7 @@ struct Across {
 
   // Every head multiplies its K by the same B and C, so those products are taken once, of the sum.
   static AM_DEVICE void finish(const Strip<E>& strip, const typename E::WideTile& k_sum,
-                               Sums<E>* held, Patch patch) {
+                               Sums<E>* held, Patch patch, bool adds) {
     typename E::WideOperand k, transposed;
     k.read(k_sum), transposed.template read<true>(k_sum);
     AM_NO_UNROLL for (i32 n = 0; n < strip.p.n_tiles; ++n) {
@@ -48,6 +50,7 @@ struct Across {
       held[1].template add_product<false>(transposed, strip.b(n));
       E::template await<0>();
       held[0].receive(), held[1].receive();
+      if (adds) add_stored(strip.p.db, patch, held[0]), add_stored(strip.p.dc, patch, held[1]);
       store_sums(strip.p.db, patch, held[0]);
       store_sums(strip.p.dc, patch, held[1]);
       patch.offset += E::kSize * strip.p.db.stride[3], patch.columns -= E::kSize;
@@ -56,6 +59,11 @@ struct Across {
   }
 
  private:
+  static AM_DEVICE void add_stored(const View<4>& view, const Patch& patch, Sums<E>& sums) {
+    const Sums<E> stored = load_sums<E>(view, patch);
+    AM_UNROLL for (int i = 0; i < E::kValues; ++i) sums[i] += stored[i];
+  }
+
   // The thread's share of the sum of a * b.
   static AM_DEVICE float inner_product(const Tile& a, const Tile& b) {
     constexpr u32 kRuns = E::kSize / 8;

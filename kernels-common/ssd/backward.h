@@ -57,7 +57,8 @@ class Backward {
       auto& k_sum = *reinterpret_cast<typename E::WideTile*>(tokens(0));
       if (!is_across) Within<E>::hand_over(held, k_sum);
       barrier();
-      if (is_across) Across<E>::finish(strip(chunk, 0, 0), k_sum, held, sums_patch(chunk));
+      if (is_across)
+        Across<E>::finish(strip(chunk, 0, 0), k_sum, held, sums_patch(chunk), adds_to_sums());
     }
   }
 
@@ -90,8 +91,10 @@ class Backward {
             notes(index)};
   }
 
+  AM_DEVICE bool adds_to_sums() const { return i32(group.remainder) >= p.parts * p.slice_heads; }
+
   AM_DEVICE Patch sums_patch(const Chunk& chunk) const {
-    const i32 n = p.first_n_tile * E::kSize, part = group.remainder / p.slice_heads;
+    const i32 n = p.first_n_tile * E::kSize, part = group.remainder / p.slice_heads % p.parts;
     return {p.db.offset(i64(part) * p.batch + row.index, group.quotient, chunk.start, n),
             chunk.length(), layout.dstate - n};
   }
@@ -120,15 +123,17 @@ class Backward {
     const u8* from =
         kept_tile(p.kept, is_across, chunk.slot,
                   slice.remainder * p.slice_heads * p.p_tiles.value + index, p.first_n_tile);
+    // No other steps may be read, as other blocks' findings may be replacing them.
+    const Step* const own_steps = row.steps(head);
     u8* to = reinterpret_cast<u8*>(tokens(stage) + 2 + is_across);
     AM_UNROLL for (int n = 0; n < kMostTiles<E>; ++n) {
       constexpr int kBoth = 2 * sizeof(Tile);
       if (n >= p.n_tiles) continue;
       each_run_of_strip<E>([&](int at) {
-        copy_async(to + n * kBoth + at, from + n * kBoth + at, exists, layout.steps.data);
+        copy_async(to + n * kBoth + at, from + n * kBoth + at, exists, own_steps + chunk.start);
       });
     }
-    load_steps<E>(steps(stage), row.steps(head), chunk);
+    load_steps<E>(steps(stage), own_steps, chunk);
     commit_copies();
   }
 

@@ -121,6 +121,15 @@ def test_a_long_sequence_with_few_heads(device, dtype):
 
 
 @pytest.mark.large
+@pytest.mark.parametrize(
+    ("dtype", "ngroups"), [(torch.bfloat16, 1), (torch.bfloat16, 2), (torch.float32, 2)], ids=str
+)
+def test_a_group_whose_heads_take_turns_with_the_working_memory(device, dtype, ngroups):
+    sizes = {"batch": 1, "seqlen": 2600, "nheads": 120, "headdim": 4, "dstate": 4}
+    check_ssd(ssd_inputs(device, dtype, **sizes, ngroups=ngroups, optional=("D", "dt_bias")))
+
+
+@pytest.mark.large
 def test_a_row_whose_states_outgrow_the_working_memory(device):
     """Backward in one call equals backward over pieces that hand the state on."""
     arguments = with_gradients(ssd_inputs(device, seqlen=1500, headdim=256, dstate=256))

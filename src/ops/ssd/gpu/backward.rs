@@ -51,11 +51,17 @@ pub fn backward(
     let tiles = scratch.tensor("kept states", DType::I32, &shape)?;
     let kept = SsdKept { tiles: tiles.into(), ..kept.flags };
     let shape = [p_tiles, batch, nheads, seqlen * RECORD / 4];
-    let findings = scratch.tensor("findings", DType::F32, &shape)?;
+    // A token's findings replace its step, if only one strip reads that.
+    let findings = if p_tiles == 1 && n_tiles <= block.n_tiles {
+        steps.records.unsqueeze(0)
+    } else {
+        scratch.tensor("findings", DType::F32, &shape)?
+    };
     let carry = (n_tiles > block.n_tiles).then(|| float_tokens(inputs, scratch)).transpose()?;
 
     let mut partials = Partials::new(scratch);
-    let by_slice = [nheads / ngroups / slice_heads * batch, seqlen, ngroups, dstate];
+    let parts = (nheads / ngroups).min(slab_heads) / slice_heads;
+    let by_slice = [parts * batch, seqlen, ngroups, dstate];
     let mut of_group = |gradient| -> Result<View<4>> {
         Ok(partials.of(Some(gradient), &by_slice)?.map(|sums| sums.transpose(1, 2)).into())
     };
@@ -95,6 +101,7 @@ pub fn backward(
         batch: to_i32("batch", batch)?,
         first_head: 0,
         slice_heads: slice_heads as i32,
+        parts: parts as i32,
         first_n_tile: 0,
         n_tiles: 0,
         stages: block.stages as i32,

@@ -111,7 +111,7 @@ kernel_params! {
         kept: SsdKept,
         /// (feature tiles, batch, nheads, a `Findings` for each token).
         findings: View<4>,
-        /// Partial sums: (slices of a group * batch, ngroups, seqlen, dstate).
+        /// Partial sums: (parts * batch, ngroups, seqlen, dstate).
         db: View<4>,
         dc: View<4>,
         /// Partial sums for a `D` of each feature: (batch * turns, 8, nheads, headdim).
@@ -124,6 +124,8 @@ kernel_params! {
         batch: i32,
         first_head: i32,
         slice_heads: i32,
+        /// A group's slices take the partial sums in turn. A later launch adds to an earlier one's.
+        parts: i32,
         first_n_tile: i32,
         n_tiles: i32,
         stages: i32,

@@ -109,6 +109,8 @@ pub struct Steps {
     pub layout: SsdLayout,
     /// The chunks expected in a row. A packed one may have any number.
     pub turns: usize,
+    /// (batch, nheads, a `Step` for each token).
+    pub records: Tensor,
     params: SsdSteps,
     blocks: usize,
 }
@@ -127,7 +129,7 @@ impl Steps {
         let sequences = inputs.cu_seqlens.filter(|_| inputs.restart);
         let is_packed = inputs.seq_idx.or(sequences).or(ends).is_some();
         let plain_chunks = seqlen.div_ceil(engine.size);
-        let steps = scratch.tensor("steps", DType::F32, &[batch, nheads, seqlen, RECORD / 4])?;
+        let steps = scratch.tensor("steps", DType::F32, &[batch, nheads, seqlen * RECORD / 4])?;
         let mut layout = SsdLayout {
             table: None.into(),
             counts: None.into(),
@@ -201,7 +203,7 @@ impl Steps {
         }));
         let prepare = SsdPrepareParams { steps: params, fills, fine: engine.is_fine() };
         launches.push(Launch::new(&UNIT, &PREPARE, all_blocks, THREADS, 0, &prepare)?);
-        Ok(Self { layout, turns, params, blocks })
+        Ok(Self { layout, turns, records: steps, params, blocks })
     }
 
     /// The layout for a launch that reads these tensors of tokens.
