@@ -15,6 +15,7 @@
 
 #include "engine_fma.h"
 #include "engine_matrix.h"
+#include "engine_tf32.h"
 
 namespace am::ssd {
 

@@ -4,83 +4,11 @@
 // left factor round by shuffles.
 #pragma once
 
-#include "math.h"
-#include "view.h"
+#include "float_tiles.h"
 
 namespace am::ssd {
 
-struct Fma {
-  static constexpr int kSize = 32;
-  static constexpr int kThreads = 2 * kWave;
-  static constexpr int kRows = 16 * 8 / kWave;
-  static constexpr int kValues = 4 * kRows;
-  static constexpr int kSwizzledRows = 32;
-  static constexpr int kColumns = 4, kRowLanesFrom = 8, kRowLanesTo = kWave;
-  static constexpr bool kFine = true;
-  static constexpr int kCopied = kF32;
-
-  static constexpr int slot(u32 i) { return i / 4; }
-  static AM_DEVICE int first_row() { return u32(thread_index()) % kThreads / kWave * 16; }
-  static AM_DEVICE int row(int slot) { return u32(thread_index()) % kThreads / 8 * kRows + slot; }
-  static constexpr int column_step(u32 i) { return i % 4; }
-  static constexpr int column_slot(u32 i) { return i % 4; }
-  static AM_DEVICE int column(u32 i) { return u32(thread_index()) % 8 * 4 + i % 4; }
-  static constexpr int value_at(u32 row, u32 column) { return 4 * row + column; }
-  static AM_DEVICE float row_sum(float value) { return wave_sum<8>(value); }
-
-  // Runs of four are permuted within a row, so that those four rows apart lie in different banks.
-  struct alignas(16) Tile {
-    float value[kSize * kSize];
-
-    static AM_DEVICE int index(int row, int column) { return row * kSize + (column ^ (row & 28)); }
-    AM_DEVICE void* run(int row, int which) { return value + index(row, 4 * which); }
-
-    AM_DEVICE void put_eight(int row, int column, const float* values) {
-      store_run<4>(value + index(row, column), values);
-      store_run<4>(value + index(row, column + 4), values + 4);
-    }
-
-    AM_DEVICE void get_eight(int row, int column, float* values) const {
-      load_run<4>(values, value + index(row, column));
-      load_run<4>(values + 4, value + index(row, column + 4));
-    }
-  };
-
-  struct Operand {
-    float value[kValues];
-
-    AM_DEVICE float operator[](int i) const { return value[i]; }
-
-    AM_DEVICE void set(const float* values) {
-      AM_UNROLL for (int i = 0; i < kValues; ++i) value[i] = values[i];
-    }
-
-    template <bool TRANSPOSED = false>
-    AM_DEVICE void read(const Tile& tile) {
-      AM_UNROLL for (int i = 0; i < kValues; i += TRANSPOSED ? 1 : 4) {
-        if constexpr (TRANSPOSED) {
-          value[i] = tile.value[Tile::index(column(i), row(slot(i)))];
-        } else {
-          load_run<4>(value + i, tile.value + Tile::index(row(slot(i)), column(i)));
-        }
-      }
-    }
-
-    template <bool TRANSPOSED = false>
-    AM_DEVICE void write(Tile& tile) const {
-      AM_UNROLL for (int i = 0; i < kValues; i += TRANSPOSED ? 1 : 4) {
-        if constexpr (TRANSPOSED) {
-          tile.value[Tile::index(column(i), row(slot(i)))] = value[i];
-        } else {
-          store_run<4>(tile.value + Tile::index(row(slot(i)), column(i)), value + i);
-        }
-      }
-    }
-  };
-
-  using WideTile = Tile;
-  using WideOperand = Operand;
-
+struct Fma : FloatTiles<32, 8> {
   template <bool TRANSPOSED>
   static AM_DEVICE void multiply(float* sums, bool overwrite, const Operand& left,
                                  const Tile& right) {
@@ -98,13 +26,6 @@ struct Fma {
       load_run<4>(terms, left.value + Tile::index(row(slot), inner));
     });
   }
-
-  static AM_DEVICE void begin() {}
-  static AM_DEVICE void end() {}
-  template <int PENDING>
-  static AM_DEVICE void await() {}
-  static AM_DEVICE void receive(float*) {}
-  static AM_DEVICE void publish() {}
 
  private:
   template <bool TRANSPOSED, class ReadLeft>

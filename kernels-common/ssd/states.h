@@ -56,7 +56,8 @@ class States {
   }
 
  private:
-  static constexpr int kDepth = kAsyncCopies ? 5 : 1;
+  // With five stages of the largest tiles, a unit would hold one block or none.
+  static constexpr int kDepth = !kAsyncCopies ? 1 : sizeof(typename E::Tile) > 8 << 10 ? 2 : 5;
   using Stage = typename E::Tile[2];
 
   struct Field {

@@ -1,6 +1,6 @@
 """What ``anymamba selftest`` runs: small enough to emulate, and past a wave and a tile in length.
 
-float32 takes the scalar paths, and the 16-bit types the matrix units where a card has them.
+Each dtype takes the matrix units where a card has them for it.
 """
 
 import dataclasses

@@ -39,6 +39,10 @@ const fn has_background_copies(_: u32, matrix: Matrix) -> bool {
     matches!(matrix, Matrix::Mma)
 }
 
+const fn has_tf32(_: u32, matrix: Matrix) -> bool {
+    matches!(matrix, Matrix::Mma)
+}
+
 macro_rules! kernel {
     ($params:ty, $kind:literal, $suffix:expr, $engine:literal $(, $tiles:literal)?) => {
         Kernel::new::<$params>(
@@ -102,6 +106,20 @@ static FMA: Engine = Engine {
     wave64_backward: None,
 };
 
+static TF32: Engine = Engine {
+    size: 64,
+    tile_bytes: 64 * 64 * 4,
+    wide_bytes: 64 * 64 * 4,
+    copied: DType::F32,
+    states: kernel!(SsdStatesParams, "states", "tf32", "Tf32").only(has_tf32),
+    forward: kernel!(SsdForwardParams, "forward", "tf32_128", "Tf32", 2).only(has_tf32),
+    narrow_forward: Some(kernel!(SsdForwardParams, "forward", "tf32_64", "Tf32", 1).only(has_tf32)),
+    most_n_tiles: 2,
+    relays: None,
+    backward: kernel!(SsdBackwardParams, "backward", "tf32", "Tf32").only(has_tf32),
+    wave64_backward: None,
+};
+
 pub static FORWARD_UNIT: Unit = Unit {
     name: "ssd_forward",
     header: "ssd/forward.h",
@@ -112,6 +130,9 @@ pub static FORWARD_UNIT: Unit = Unit {
         &F16.states,
         &F16.forward,
         F16.narrow_forward.as_ref().unwrap(),
+        &TF32.states,
+        &TF32.forward,
+        TF32.narrow_forward.as_ref().unwrap(),
         &FMA.states,
         &FMA.forward,
     ],
@@ -136,6 +157,7 @@ pub static BACKWARD_UNIT: Unit = Unit {
         BF16.wave64_backward.as_ref().unwrap(),
         &F16.backward,
         F16.wave64_backward.as_ref().unwrap(),
+        &TF32.backward,
         &FMA.backward,
     ],
 };
@@ -146,6 +168,12 @@ impl Engine {
         match dtype {
             DType::BF16 if device.matrix != Matrix::None => &BF16,
             DType::F16 if device.matrix != Matrix::None => &F16,
+            // Cards with less shared memory than its backward kernel needs also have slow TF32.
+            _ if has_tf32(device.wave, device.matrix)
+                && device.shared_per_block >= 8 * TF32.tile_bytes =>
+            {
+                &TF32
+            }
             _ => &FMA,
         }
     }
@@ -186,7 +214,8 @@ impl Engine {
 
     /// The shared memory of `States` in states.h.
     pub fn states_bytes(&self, device: &Device) -> usize {
-        let depth = if copies_in_background(device) { 5 } else { 1 };
+        let most = if self.tile_bytes > 8 << 10 { 2 } else { 5 };
+        let depth = if copies_in_background(device) { most } else { 1 };
         depth * (2 * self.tile_bytes + self.size * RECORD) + self.tile_bytes
     }
 }
