@@ -43,6 +43,7 @@ pub static UNITS: &[&Unit] = &[
     &state_update::UNIT,
     &scan::FORWARD_UNIT,
     &scan::BACKWARD_UNIT,
+    &scan::DENSE_UNIT,
     &ssd::STEPS_UNIT,
     &ssd::FORWARD_UNIT,
     &ssd::RELAY_UNIT,

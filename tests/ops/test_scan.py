@@ -10,16 +10,18 @@ from anymamba import selective_scan_fn
 from mamba_ssm.ops.selective_scan_interface import SelectiveScanFn, selective_scan_ref
 from tests.support.accuracy import assert_accurate, assert_matches_reference
 from tests.support.scan import (
+    LAYOUTS,
     OPTIONAL,
     TOKEN_TENSORS,
     channel_last,
     check_scan,
+    gradients_for,
     results_and_gradients,
     scan_inputs,
     scan_recurrence,
     tokens_as,
 )
-from tests.support.tensors import DTYPES, exact, far_apart, laid_out, with_gradients
+from tests.support.tensors import DTYPES, exact, far_apart, with_gradients
 
 large = pytest.mark.large
 numbers = pytest.mark.parametrize("is_complex", [False, True], ids=["real", "complex"])
@@ -166,21 +168,6 @@ def test_dtypes_are_independent(device, name, others, dtype):
     assert check_scan(arguments)[0].dtype == arguments["u"].dtype
 
 
-LAYOUTS = {
-    "slices at odd offsets": lambda tensor: laid_out(tensor, pad=2, offset=1),
-    "slices at aligned offsets": lambda tensor: laid_out(tensor, pad=8, offset=8),
-    "channel-last at odd offsets": lambda tensor: channel_last(tensor, pad=2, offset=1),
-    "channel-last at aligned offsets": lambda tensor: channel_last(tensor, pad=8, offset=8),
-    "channels outermost": lambda tensor: laid_out(
-        tensor, [1, 0, *range(2, tensor.ndim)] if tensor.ndim > 1 else None
-    ),
-    "axes reversed": lambda tensor: laid_out(tensor, reversed(range(tensor.ndim))),
-    "every other": lambda tensor: torch.stack([tensor, tensor * math.nan], -1)[..., 0],
-    "expanded": lambda tensor: tensor[:1].expand_as(tensor),
-    "expanded in time": lambda tensor: tensor[..., :1].expand_as(tensor),
-}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @numbers
 def test_any_strides(device, layout, is_complex):
@@ -196,13 +183,6 @@ def test_any_strides(device, layout, is_complex):
 def test_layouts_are_independent(device, names, seqlen):
     arguments = scan_inputs(device, torch.bfloat16, dim=24, seqlen=seqlen)
     check_scan(tokens_as(channel_last, arguments, names))
-
-
-def gradients_for(arguments, *arriving):
-    arguments = with_gradients(arguments)
-    leaves = [value for value in arguments.values() if torch.is_tensor(value)]
-    results = selective_scan_fn(**arguments)
-    return *results, *torch.autograd.grad(results, leaves, arriving)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -60,11 +60,13 @@ class Simulation:
         """Every case is dealt one card, and an eighth of those that are not tiny get to run on it.
 
         Tiny cases also run on one card of each wave width, and the chunk scan's, which depend on
-        the matrix units, on them all.
+        the matrix units, on them all. The dense scan's kernels are NVIDIA's alone.
         """
         card, cards = _card_of(item), [card for card in self.cards if card != CPU]
         if card in (None, CPU):
             return True
+        if item.path.name == "test_scan_dense.py":
+            return card.startswith("sm_")
         turn, dealt = divmod(zlib.crc32(item.nodeid.replace(card, "").encode()), len(cards))
         if item.get_closest_marker("tiny"):
             is_chunk_scan = "ssd" in item.path.name or "chunk_scan" in item.name

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -133,6 +134,21 @@ def channel_last(tensor, **padding):
     return laid_out(tensor, [0, axes[-1], *axes[1:-1]] if tensor.ndim > 2 else axes, **padding)
 
 
+LAYOUTS = {
+    "slices at odd offsets": lambda tensor: laid_out(tensor, pad=2, offset=1),
+    "slices at aligned offsets": lambda tensor: laid_out(tensor, pad=8, offset=8),
+    "channel-last at odd offsets": lambda tensor: channel_last(tensor, pad=2, offset=1),
+    "channel-last at aligned offsets": lambda tensor: channel_last(tensor, pad=8, offset=8),
+    "channels outermost": lambda tensor: laid_out(
+        tensor, [1, 0, *range(2, tensor.ndim)] if tensor.ndim > 1 else None
+    ),
+    "axes reversed": lambda tensor: laid_out(tensor, reversed(range(tensor.ndim))),
+    "every other": lambda tensor: torch.stack([tensor, tensor * math.nan], -1)[..., 0],
+    "expanded": lambda tensor: tensor[:1].expand_as(tensor),
+    "expanded in time": lambda tensor: tensor[..., :1].expand_as(tensor),
+}
+
+
 def tokens_as(layout, arguments, names=TOKEN_TENSORS):
     """``arguments``, with ``layout`` applied to those of ``names`` that vary in time."""
     varying = (name for name in names if name in arguments and arguments[name].dim() > 2)
@@ -143,6 +159,13 @@ def check_scan(arguments, *, backward=True, **more):
     """Compare every result, and every gradient if ``backward``, with the recurrence."""
     arguments = with_gradients(arguments | more, backward)
     return assert_matches_reference(selective_scan_fn, scan_recurrence, arguments)
+
+
+def gradients_for(arguments, *arriving):
+    arguments = with_gradients(arguments)
+    leaves = [value for value in arguments.values() if torch.is_tensor(value)]
+    results = selective_scan_fn(**arguments)
+    return *results, *torch.autograd.grad(results, leaves, arriving)
 
 
 results_and_gradients = functools.partial(differentiate, selective_scan_fn)

@@ -46,8 +46,8 @@ impl Problem for Forward {
         cpu::forward(self, threads)
     }
 
-    fn plan(&self, device: &Device, _: &mut dyn Scratch) -> Result<Vec<Launch>> {
-        Ok(vec![gpu::forward(self, device)?])
+    fn plan(&self, device: &Device, scratch: &mut dyn Scratch) -> Result<Vec<Launch>> {
+        gpu::forward(self, device, scratch)
     }
 }
 

@@ -1,11 +1,11 @@
-//! The backward plan: checkpoints if there are none, chunk summaries, the scan, and its sums.
+//! The general backward plan: chunk summaries, the scan, and its sums.
 
-use super::{MOST_STATES, ScanInputs, THREADS, Tiling, coefficient_floats, forward};
+use super::{MOST_STATES, ScanInputs, THREADS, Tiling, coefficient_floats};
 use crate::error::Result;
 use crate::gpu::{Array, Device, Divisor, Kernel, Launch, Scratch, Unit, View, to_i32};
 use crate::kernel_params;
 use crate::ops::reduce::{Partials, reduce};
-use crate::ops::scan::{Backward, CHECKPOINT_STEPS, Coefficients, Forward, Inputs};
+use crate::ops::scan::{Backward, CHECKPOINT_STEPS, Coefficients, Inputs};
 use crate::tensor::DType;
 
 kernel_params! {
@@ -97,25 +97,10 @@ fn chunks(inputs: &Inputs, device: &Device, channel_blocks: usize) -> usize {
     (1..=tiles.clamp(1, 64)).min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(1)
 }
 
-pub fn backward(
-    problem: &Backward,
-    device: &Device,
-    scratch: &mut dyn Scratch,
-) -> Result<Vec<Launch>> {
+pub fn plan(problem: &Backward, device: &Device, scratch: &mut dyn Scratch) -> Result<Vec<Launch>> {
     let inputs = &problem.inputs;
     let Inputs { batch, dim, seqlen, dstate, parts, .. } = *inputs;
     let mut launches = Vec::new();
-    let checkpoint_shape = inputs.checkpoint_shape();
-    let mut checkpoints = problem.checkpoints;
-    if checkpoints.is_none() && !checkpoint_shape.contains(&0) {
-        checkpoints = Some(scratch.tensor("checkpoints", DType::F32, &checkpoint_shape)?);
-        let start_states = problem.start_states;
-        launches.push(forward(
-            &Forward { start_states, checkpoints, ..Forward::new(*inputs) },
-            device,
-        )?);
-    }
-
     let ([summary, main], channels) = match (inputs.is_usual(), parts) {
         (true, _) => (&USUAL, 64),
         (false, 1) => (&CONSTANT, 32),
@@ -131,7 +116,7 @@ pub fn backward(
     let enough = (16 * RESIDENT * device.compute_units as usize).div_ceil(channel_blocks.max(1));
     let workers = if chunks > 1 { jobs } else { jobs.min(enough) };
 
-    let floats = checkpoint_shape[3];
+    let floats = inputs.checkpoint_shape()[3];
     let summarised = if chunks > 1 { jobs } else { 0 };
     let adjoints = scratch.tensor("adjoints", DType::F32, &[workers, dim, floats])?;
     let summaries = scratch.tensor("summaries", DType::F32, &[summarised, dim, floats])?;
@@ -147,7 +132,7 @@ pub fn backward(
         start_states: problem.start_states.into(),
         dstart_states: problem.dstart_states.into(),
         dend_states: problem.dend_states.into(),
-        checkpoints: checkpoints.into(),
+        checkpoints: problem.checkpoints.into(),
         adjoints: adjoints.into(),
         summaries: summaries.into(),
         spans: spans.into(),

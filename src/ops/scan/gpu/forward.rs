@@ -1,4 +1,4 @@
-//! The forward plan: how many lanes share a channel's steps.
+//! The general forward plan: how many lanes share a channel's steps.
 
 use super::{MOST_STATES, ScanInputs, THREADS, Tiling, coefficient_floats};
 use crate::error::{Error, Result};
@@ -116,7 +116,7 @@ impl Shape {
     }
 }
 
-pub fn forward(problem: &Forward, device: &Device) -> Result<Launch> {
+pub fn plan(problem: &Forward, device: &Device) -> Result<Launch> {
     let inputs = &problem.inputs;
     let choices: &[_] = match (inputs.is_usual(), inputs.parts) {
         (true, _) => &[(&WIDE, 4), (&MIDDLE, 16), (&LONG, 32)],

@@ -1,16 +1,18 @@
 //! The selective scan's plans. Its kernels are in `kernels-common/scan`.
 
 mod backward;
+mod dense;
 mod forward;
 
-pub use backward::{UNIT as BACKWARD_UNIT, backward};
-pub use forward::{UNIT as FORWARD_UNIT, forward};
+pub use backward::UNIT as BACKWARD_UNIT;
+pub use dense::UNIT as DENSE_UNIT;
+pub use forward::UNIT as FORWARD_UNIT;
 
-use super::{Coefficients, Inputs};
+use super::{Backward, Coefficients, Forward, Inputs};
 use crate::error::Result;
-use crate::gpu::{Array, Divisor, View, to_i32};
+use crate::gpu::{Array, Device, Divisor, Launch, Scratch, View, to_i32};
 use crate::kernel_params;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 const THREADS: usize = 128;
 /// `kMostStates` in coefficients.h.
@@ -52,6 +54,40 @@ kernel_params! {
         plain_coefficients: bool,
         softplus: bool,
     }
+}
+
+pub fn forward(
+    problem: &Forward,
+    device: &Device,
+    scratch: &mut dyn Scratch,
+) -> Result<Vec<Launch>> {
+    match dense::Walk::forward(problem, device) {
+        Some(walk) => walk.plan(problem, scratch),
+        None => Ok(vec![forward::plan(problem, device)?]),
+    }
+}
+
+pub fn backward(
+    problem: &Backward,
+    device: &Device,
+    scratch: &mut dyn Scratch,
+) -> Result<Vec<Launch>> {
+    let (mut problem, mut launches) = (*problem, Vec::new());
+    let shape = problem.inputs.checkpoint_shape();
+    if problem.checkpoints.is_none() && !shape.contains(&0) {
+        problem.checkpoints = Some(scratch.tensor("checkpoints", DType::F32, &shape)?);
+        let Backward { inputs, start_states, checkpoints, .. } = problem;
+        launches = forward(
+            &Forward { start_states, checkpoints, ..Forward::new(inputs) },
+            device,
+            scratch,
+        )?;
+    }
+    launches.extend(match dense::Gradients::new(&problem, device) {
+        Some(gradients) => gradients.plan(&problem, device, scratch)?,
+        None => backward::plan(&problem, device, scratch)?,
+    });
+    Ok(launches)
 }
 
 impl Coefficients {

@@ -1,0 +1,7 @@
+// The selective scan's usual case: whole rows, a real A, and a B and C that many channels share.
+// Its kernels bring every operand through shared memory by asynchronous copies, a tile ahead.
+#pragma once
+
+#include "backward.h"
+#include "stage.h"
+#include "walk.h"
