@@ -75,10 +75,10 @@ AM_DEVICE float convolve(const Taps<1, WIDTH>& taps, const float* x, i32 mark) {
 
 template <int TOKENS, Bits BITS, int WIDTH, bool MASKED>
 AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
-  const Division at = divide(block, p.tiles);
-  const u32 item = at.remainder * p.span + thread_index();
+  const Division tile = divide(block, p.tiles), channel = divide(tile.quotient, p.channels);
+  const u32 item = (channel.quotient * p.tiles.value + tile.remainder) * p.span + thread_index();
   if (item >= p.items) return;
-  const Place place = locate<TOKENS, BITS>(p, at.quotient, item);
+  const Place place = locate<TOKENS, BITS>(p, channel.remainder, item);
   const Line<BITS> inputs(p, p.x, place);
   Piece<WIDTH, BITS> before[kPieces];
   Piece<TOKENS, BITS> own[kPieces];

@@ -19,6 +19,8 @@ kernel_params! {
     struct ConvBulkParams {
         /// The blocks of one channel if tokens are neighbours, or else the tiles of channels.
         tiles: Divisor,
+        /// Forward, if tokens are neighbours, the channels take turns of `tiles` blocks.
+        channels: Divisor,
         /// The items of one row: a thread's pieces if tokens are neighbours, or else segments.
         per_row: Divisor,
         items: u32,
@@ -219,7 +221,7 @@ impl<'a> Bulk<'a> {
                 // Short segments keep the accesses of the moment close together in memory, which an
                 // H100 rewards. Backward, longer ones spread the cost of halos and partial sums.
                 let (step, lag, longest) = if is_backward {
-                    (tokens[1], instance.width - 1, 64)
+                    (tokens[1], instance.width - 1, 48)
                 } else {
                     (tokens[0], 0, 0)
                 };
@@ -255,8 +257,11 @@ impl<'a> Bulk<'a> {
             span = items.div_ceil(wanted).next_multiple_of(span).min(span * 16);
         }
         let (parts, shared_floats) = (items.div_ceil(span), threads / wave * (width + 1));
-        let blocks = dim * parts;
-        Grid { tiles: parts, per_row, span, threads, phase_mask, blocks, parts, shared_floats }
+        // Blocks that follow each other take memory that does, which an H100 rewards.
+        let by_rows = self.dout.is_none() && self.out.strides()[0] > self.out.strides()[1];
+        let tiles = if by_rows { per_row.div_ceil(span) } else { parts };
+        let blocks = dim * parts.next_multiple_of(tiles);
+        Grid { tiles, per_row, span, threads, phase_mask, blocks, parts, shared_floats }
     }
 
     /// How many partial gradients of the filter a backward pass writes.
@@ -291,6 +296,7 @@ impl<'a> Bulk<'a> {
         let skips_heads = self.skips_heads && marks.is_none();
         Ok(ConvBulkParams {
             tiles: Divisor::new("the number of tiles", grid.tiles)?,
+            channels: Divisor::new("dim", dim)?,
             per_row: Divisor::new("seqlen", grid.per_row)?,
             items: to_i32("the number of tiles", batch * grid.per_row)? as u32,
             span: grid.span as u32,
