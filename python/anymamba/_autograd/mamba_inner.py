@@ -40,6 +40,11 @@ def _product(weight: Tensor, matrix: Tensor, like: Tensor) -> Tensor:
     return _tokens((matrix.mT @ weight.mT).mT if _is_ragged(like) else weight @ matrix, like)
 
 
+def project_input(weight: Tensor, hidden_states: Tensor) -> Tensor:
+    """``linear(hidden_states, weight).mT``, in the order that the GPU's scan reads fastest."""
+    return _product(weight, hidden_states.flatten(0, 1).mT, hidden_states.mT)
+
+
 def _scan_inputs(
     caller: str, arguments: InnerArguments, channel_last: bool, features: Tensor | None
 ) -> tuple[ScanInputs, Tensor]:
@@ -93,20 +98,19 @@ class _Inner(Function):
 
         dout = dout.flatten(0, 1)
         dy = _product(arguments.out_proj_weight.mT, dout.mT, u)
-        y = torch.empty_like(dy)
         dxz = _empty(xz, 2 * dim, ctx.channel_last, u.dtype)
-        dfeatures = torch.zeros_like(features)
-        du, ddelta, dA, _, _, dD, _, ddelta_bias, _ = scan_backward(
-            *(ctx.caller, inputs, checkpoints, dy),
-            dB=dfeatures[:, rank : rank + dstate],
-            dC=dfeatures[:, features.shape[1] - dstate :],
-            dz=dxz[:, dim:],
-            out=y,
+        # The scan's output borrows the room of dx, unless its rows there would slow a product.
+        dx = dxz[:, :dim]
+        y = dx if ctx.channel_last or not _is_ragged(u) else torch.empty_like(dy)
+        du, ddelta, dA, dB, dC, dD, _, ddelta_bias, _ = scan_backward(
+            ctx.caller, inputs, checkpoints, dy, dz=dxz[:, dim:], out=y
         )
         dout_weight = dout.mT @ _matrix(y).mT
         dout_bias = None if arguments.out_proj_bias is None else dout.sum(0)
         del inputs, dy, y
 
+        dfeatures = torch.zeros_like(features)
+        dfeatures[:, rank : rank + dstate], dfeatures[:, features.shape[1] - dstate :] = dB, dC
         ddelta, dfeatures = _matrix(ddelta), _matrix(dfeatures)
         dexpansion = ddelta @ _matrix(features)[:rank].mT
         dfeatures[:rank] = arguments.delta_proj_weight.mT @ ddelta
@@ -114,7 +118,7 @@ class _Inner(Function):
         _matrix(du).addmm_(arguments.x_proj_weight.mT, dfeatures)
         x, weight = xz[:, :dim].to(u.dtype), arguments.conv1d_weight
         _, dweight, dbias, _ = conv_backward(
-            ctx.caller, du, x, weight.flatten(1), arguments.conv1d_bias, True, dx=dxz[:, :dim]
+            ctx.caller, du, x, weight.flatten(1), arguments.conv1d_bias, True, dx=dx
         )
         dweights = (dweight.unsqueeze(1), dbias, dprojection, dexpansion, dout_weight, dout_bias)
         return None, dxz, *dweights, dA, dD, ddelta_bias, None

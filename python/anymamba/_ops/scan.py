@@ -95,16 +95,14 @@ def scan_backward(
     dout: Array,
     dlast_state: Array | None = None,
     *,
-    dB: Array | None = None,
-    dC: Array | None = None,
     dz: Array | None = None,
     out: Array | None = None,
 ) -> list[Any]:
     """The gradients of the first nine ``inputs``, with None for an absent one.
 
-    A given ``dB``, ``dC`` or ``dz`` is filled in place, and ``out`` gets the forward result again.
+    A given ``dz`` is filled in place, and ``out`` gets the forward result again.
     """
-    given = (None, None, None, dB, dC, None, dz, None, None)
+    given = (None, None, None, None, None, None, dz, None, None)
     gradients = [
         empty_like(value) if room is None and value is not None else room
         for value, room in zip(inputs[:9], given, strict=True)

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.types import Device
 
 from anymamba import mamba_inner_fn, selective_scan_fn
+from anymamba._autograd.mamba_inner import project_input
 from anymamba._ops.state_update import update_state
 from anymamba.modules._cache import CacheParams, cache_rows, check_input, resumed
 from anymamba.modules._conv import convolve, depthwise_conv, taps
@@ -111,8 +112,12 @@ class Mamba(nn.Module):
         )
 
     def _fused(self, hidden_states: Tensor) -> Tensor:
+        if not hidden_states.is_cpu and is_plain(self.in_proj) and self.in_proj.bias is None:
+            xz = project_input(self.in_proj.weight, hidden_states)
+        else:
+            xz = self.in_proj(hidden_states).mT
         return mamba_inner_fn(
-            self.in_proj(hidden_states).mT,
+            xz,
             taps(self.conv1d).unsqueeze(1),
             self.conv1d.bias,
             self.x_proj.weight,
