@@ -5,7 +5,6 @@ python -m benchmarks [scan ssd ...] [--json FILE]
 
 import argparse
 import importlib
-import importlib.util
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,12 +17,6 @@ from benchmarks import harness, report
 from benchmarks.harness import Library
 
 GROUPS = ["scan", "ssd", "conv", "norm", "decode", "serving", "sweep"]
-
-
-def has_upstream() -> bool:
-    """Its packages come before ours on the path, so we find ours only without them."""
-    specs = map(importlib.util.find_spec, ["mamba_ssm", "causal_conv1d"])
-    return all(spec is not None and "_dropin" not in str(spec.origin) for spec in specs)
 
 
 def measure(group: str, library: Library) -> Iterator[dict[str, Any]]:
@@ -50,19 +43,22 @@ def main() -> None:
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU; for the CPU, run python -m benchmarks.cpu")
-    libraries = [Library("anymamba"), *([Library("upstream")] if has_upstream() else [])]
+    libraries = harness.libraries()
     results: dict[str, Any] = {
         "device": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "anymamba": anymamba.__version__,
-        "rows": [],
     }
+    if len(libraries) > 1:
+        for package in ("mamba_ssm", "causal_conv1d", "triton"):
+            results[package] = importlib.import_module(package).__version__
+    results["rows"] = []
     for group in options.groups or GROUPS:
         rows = [row for library in libraries for row in measure(group, library)]
         print("\n".join(report.table(rows)), end="\n\n", flush=True)
         results["rows"] += rows
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ A benchmark module has ``cases(library) -> Iterator[Case]``, and takes its funct
 import dataclasses
 import functools
 import importlib
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -35,6 +36,13 @@ class Library:
     @property
     def is_ours(self) -> bool:
         return self.name == "anymamba"
+
+
+def libraries() -> list[Library]:
+    """Ours, and upstream if it is installed: its packages then come before ours on the path."""
+    specs = map(importlib.util.find_spec, ["mamba_ssm", "causal_conv1d"])
+    has_upstream = all(spec is not None and "_dropin" not in str(spec.origin) for spec in specs)
+    return [Library("anymamba"), *[Library("upstream")] * has_upstream]
 
 
 @dataclasses.dataclass(frozen=True)

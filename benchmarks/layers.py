@@ -1,9 +1,10 @@
 """One layer's training step, eager, under bfloat16 autocast. Host time counts here.
 
-python -m benchmarks.layers [--library upstream]
+python -m benchmarks.layers [--library NAME]
 """
 
 import argparse
+import functools
 import importlib
 import statistics
 import time
@@ -11,7 +12,7 @@ import time
 import torch
 from torch import nn
 
-from benchmarks.harness import Call, host_microseconds
+from benchmarks.harness import Call, host_microseconds, libraries, peak_bytes
 
 # Layer, d_model, batch and seqlen.
 ROWS = [("Mamba", 768, 8, 2048), ("Mamba2", 2048, 1, 2048), ("Mamba2", 2048, 8, 2048)]
@@ -50,19 +51,21 @@ def wall_milliseconds(step: Call, steps: int = 10, repeats: int = 5) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--library", choices=["anymamba", "upstream"], default="anymamba")
+    installed = [library.name for library in libraries()]
+    parser.add_argument("--library", choices=installed, help="default: all that are installed")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
-    ours = options.library == "anymamba"
-    package = importlib.import_module("anymamba.modules" if ours else "mamba_ssm")
-    if not ours and package.Mamba.__module__.startswith("anymamba"):
-        parser.error("upstream's mamba-ssm is not installed")
-    print(f"{torch.cuda.get_device_name()}, {options.library}")
+    print(torch.cuda.get_device_name())
     for name, dim, batch, seqlen in ROWS:
-        step = make_step(getattr(package, name)(dim, device="cuda"), dim, batch, seqlen)
-        wall, host = wall_milliseconds(step), host_microseconds(step, calls=3) / 1e3
-        print(f"{name}({dim}), {batch} x {seqlen}: {wall:.2f} ms a step, {host:.2f} ms on the host")
+        for library in [options.library] if options.library else installed:
+            module = "anymamba.modules" if library == "anymamba" else "mamba_ssm"
+            layer = getattr(importlib.import_module(module), name)(dim, device="cuda")
+            make = functools.partial(make_step, layer, dim, batch, seqlen)
+            wall, host = wall_milliseconds(make()), host_microseconds(make(), calls=3) / 1e3
+            figures = f"{wall:.2f} ms a step, {host:.2f} ms on the host"
+            peak = f"{peak_bytes(make) / 1e6:.0f} MB at its peak"
+            print(f"{name}({dim}), {batch} x {seqlen}, {library}: {figures}, {peak}", flush=True)
 
 
 if __name__ == "__main__":

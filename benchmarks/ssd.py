@@ -20,6 +20,7 @@ def inputs(
     ngroups: int = 1,
     dtype: torch.dtype = torch.bfloat16,
     device: str = "cuda",
+    gated: bool = False,
 ) -> dict[str, torch.Tensor]:
     """Steps and decay rates lie where Mamba-2 initialises them."""
     random = functools.partial(torch.randn, dtype=dtype, device=device)
@@ -31,6 +32,7 @@ def inputs(
         "C": random(batch, seqlen, ngroups, dstate),
         "D": torch.ones(nheads, device=device),
         "dt_bias": torch.rand(nheads, device=device) * 4 - 6.5,
+        **({"z": random(batch, seqlen, nheads, headdim)} if gated else {}),
     }
 
 

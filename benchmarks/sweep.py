@@ -19,7 +19,9 @@ _BOTH: list[dict[str, Any]] = [
 
 
 def cases(library: Library) -> Iterator[Case]:
-    for change in [*_BOTH, {"dstate": 1}, {"channel_last": True}]:
+    images = {"batch": 32, "dim": 384, "seqlen": 3136}
+    for change in [*_BOTH, images, {"dstate": 1}, {"channel_last": True}]:
         yield from scan.cases_of(library, **{"batch": 8, "dim": 1536, "seqlen": 2048, **change})
-    for change in [*_BOTH, {"nheads": 128}, {"batch": 1, "seqlen": 16384, "nheads": 16}]:
+    few_heads = {"batch": 1, "seqlen": 16384, "nheads": 16}
+    for change in [*_BOTH, {"nheads": 128}, few_heads, {"gated": True}]:
         yield from ssd.cases_of(library, **{"batch": 8, "seqlen": 2048, **change})
