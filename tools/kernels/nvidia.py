@@ -48,6 +48,9 @@ def compile_into(folder: Path, unit: Unit) -> None:
         log = _output(program, "ProgramLog").rstrip(b"\0")
         if status != 0:
             raise BuildError(log.decode())
+        # To ptxas it is only a remark, but then no product of that kernel runs in the background.
+        if waits := re.search(r"wgmma\S* instructions are serialized.*", log.decode()):
+            raise BuildError(waits[0])
         ptx = _output(program, "PTX").rstrip(b"\0")
         image = ptx if unit.target.extension == "ptx" else _output(program, "CUBIN")
     finally:
