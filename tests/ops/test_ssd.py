@@ -46,6 +46,22 @@ def test_ungated_gradients_of_64_heads(device, dtype):
     check_ssd(ssd_inputs(device, dtype, **sizes, optional=("D", "dt_bias")))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "gated", "seqlen", "headdim", "dstate"),
+    [
+        (torch.bfloat16, True, 700, 40, 64),
+        (torch.float16, True, 450, 64, 320),
+        (torch.bfloat16, False, 450, 24, 256),
+    ],
+    ids=str,
+)
+def test_one_head_in_segments(device, dtype, gated, seqlen, headdim, dstate):
+    sizes = {"batch": 1, "seqlen": seqlen, "nheads": 1, "headdim": headdim, "dstate": dstate}
+    optional = ("D", "dt_bias", "initial_states", *["z"] * gated)
+    arguments = ssd_inputs(device, dtype, **sizes, optional=optional)
+    check_ssd(arguments, backward=False, return_final_states=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("batch", "seqlen", "nheads", "headdim", "ngroups", "dstate"),
