@@ -20,17 +20,17 @@ def floor(row: Row) -> float:
     return max(row["moved_bytes"] / _BYTES, row["exponentials"] / _EXPONENTIALS, _LAUNCH)
 
 
-def paired(rows: list[Row]) -> Iterator[tuple[Row, float | None]]:
-    """Each of our rows, with the best time that any other library has for it."""
+def paired(rows: list[Row], figure: str = "microseconds") -> Iterator[tuple[Row, float | None]]:
+    """Each of our rows, with the least ``figure`` that any other library has for it."""
 
     def key(row: Row) -> tuple[str, ...]:
         return row["operator"], row["shape"], row["direction"]
 
-    others = [row for row in rows if row["library"] != "anymamba"]
+    others = [row for row in rows if row["library"] != "anymamba" and figure in row]
     for row in rows:
         if row["library"] == "anymamba":
-            times = [other["microseconds"] for other in others if key(other) == key(row)]
-            yield row, min(times, default=None)
+            figures = [other[figure] for other in others if key(other) == key(row)]
+            yield row, min(figures, default=None)
 
 
 def _figure(microseconds: float) -> str:
@@ -56,6 +56,17 @@ def table(rows: list[Row]) -> Iterator[str]:
         runs = (by_direction.get(direction, [""] * (1 + len(columns))) for direction in directions)
         cells = [operator, shape.replace("torch.", ""), *itertools.chain(*runs)]
         yield f"| {' | '.join(cells)} |"
+
+
+def costs(rows: list[Row], figure: str, heading: str, unit: float) -> Iterator[str]:
+    """Markdown for a figure other than the GPU's time, in the rows that upstream has too."""
+    yield f"| operator | shape | {heading} | upstream | ratio |"
+    yield "|---|---|---:|---:|---:|"
+    for row, peer in paired(rows, figure):
+        if peer:
+            own, shape = row[figure], row["shape"].replace("torch.", "")
+            cells = [row["operator"], shape, _figure(own / unit), _figure(peer / unit)]
+            yield f"| {' | '.join(cells)} | {own / peer:.2f} |"
 
 
 def chart(rows: list[Row], device: str) -> Iterable[str]:
@@ -93,6 +104,9 @@ def main() -> None:
     rows = [row for file in files for row in file["rows"]]
     for group in dict.fromkeys(row["group"] for row in rows):
         print("\n".join(table([row for row in rows if row["group"] == group])), end="\n\n")
+    trained = [row for row in rows if row["direction"] == "forward+backward"]
+    print("\n".join(costs(trained, "peak_bytes", "peak MB", 1e6)), end="\n\n")
+    print("\n".join(costs(rows, "host_microseconds", "host µs", 1)))
     if options.chart:
         options.chart.write_text("\n".join(chart(rows, files[0]["device"])) + "\n")
 
