@@ -174,7 +174,7 @@ mod tests {
     use super::*;
 
     fn levels() -> Vec<Level> {
-        let mut levels = vec![Level::baseline(), Level::new()];
+        let mut levels = vec![Level::baseline(), crate::cpu::simd::level()];
         #[cfg(target_arch = "x86_64")]
         levels.extend(Level::new().as_avx2().map(Level::Avx2));
         levels

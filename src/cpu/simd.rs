@@ -21,24 +21,49 @@ pub fn level() -> Level {
     const UNREAD: u8 = 0;
     const BASELINE: u8 = 1;
     const AVX2: u8 = 2;
-    const NONE: u8 = 3;
-    static CAP: AtomicU8 = AtomicU8::new(UNREAD);
+    const AVX512: u8 = 3;
+    const DETECTED: u8 = 4;
+    // Not a `OnceLock`, which a child forked during its first use would wait on for ever.
+    static CHOICE: AtomicU8 = AtomicU8::new(UNREAD);
 
-    let mut cap = CAP.load(Ordering::Relaxed);
-    if cap == UNREAD {
-        cap = match std::env::var("ATEN_CPU_CAPABILITY").as_deref() {
+    let mut choice = CHOICE.load(Ordering::Relaxed);
+    if choice == UNREAD {
+        choice = match std::env::var("ATEN_CPU_CAPABILITY").as_deref() {
             Ok("default") => BASELINE,
             Ok("avx2") => AVX2,
-            _ => NONE,
+            _ if has_avx512() => AVX512,
+            _ => DETECTED,
         };
-        CAP.store(cap, Ordering::Relaxed);
+        CHOICE.store(choice, Ordering::Relaxed);
     }
-    match cap {
+    match choice {
         BASELINE => Level::baseline(),
         #[cfg(target_arch = "x86_64")]
         AVX2 => Level::new().as_avx2().map_or(Level::baseline(), Level::Avx2),
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: `has_avx512` left out only the token's features for AES, SHA, random numbers and
+        // saving registers. Only their intrinsics emit those, and neither we nor the library call one.
+        AVX512 => Level::Avx512(unsafe { fearless_simd::Avx512::assume_supported() }),
         _ => Level::new(),
     }
+}
+
+/// Whether the processor has Ice Lake's vector instructions. `Level::new` also asks for `xsaves`,
+/// which only a kernel can run and some hypervisors hide.
+#[cfg(target_arch = "x86_64")]
+fn has_avx512() -> bool {
+    macro_rules! has {
+        ($($feature:tt)*) => { $(is_x86_feature_detected!($feature))&&* };
+    }
+    Level::new().as_avx2().is_some()
+        && has!("avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl" "avx512bitalg")
+        && has!("avx512ifma" "avx512vbmi" "avx512vbmi2" "avx512vnni" "avx512vpopcntdq")
+        && has!("adx" "gfni" "pclmulqdq" "vpclmulqdq")
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn has_avx512() -> bool {
+    false
 }
 
 /// The name of the instruction set in use, for reports.
