@@ -156,6 +156,7 @@ impl Adjoint {
             let (b, c) = (b.of::<PARTS>(n), c.of::<PARTS>(n));
             let a = Number::<S, PARTS>::load(simd, a, n * number);
             let (rate, mut state) = (a.rate(), Number::load(simd, states, n * number));
+            piece.upcoming.advance();
             for t in 0..len {
                 let (at, sum) = (t * LANES, n * dc.per_element + t * dc.per_step);
                 let decay = rate.decay(load(simd, steps, at));
@@ -170,6 +171,7 @@ impl Adjoint {
             }
             let mut dstate = Number::<S, PARTS>::load(simd, &gradients.dstate, n * number);
             let mut da = Number::zero(simd);
+            piece.upcoming.advance();
             for t in (0..len).rev() {
                 let (at, sum) = (t * LANES, n * db.per_element + t * db.per_step);
                 dstate = c

@@ -3,13 +3,13 @@
 use super::adjoint::{Adjoint, StripGradients};
 use super::forward::{Workspace, checkpoint, state_in};
 use super::schedule::{Piece, Sequence, schedule};
-use super::strip::{Shared, Steps, Strip, group_tile, write_parts};
+use super::strip::{Shared, Steps, Strip, group_tile, tiles_after, write_parts};
 use super::{STEPS, Task, Tasks, work};
 use crate::cpu::simd::LANES;
 use crate::cpu::tiles::{write_row, write_tile, zero_tile};
 use crate::cpu::{Buffer, Partials, threads};
 use crate::error::Result;
-use crate::ops::scan::{Backward, Coefficients};
+use crate::ops::scan::{Backward, Coefficients, Inputs};
 
 /// The cut sets the order of the sums, so it must not follow the number of threads.
 const WANTED_TASKS: usize = 16;
@@ -101,7 +101,7 @@ impl Worker<'_> {
                 self.skip(piece);
             } else {
                 self.enter(sequence, index);
-                self.go_back_through(piece);
+                self.go_back_through(piece, sequence.pieces[..index].last());
             }
             self.write_varying(piece);
             if piece.restarts {
@@ -153,20 +153,21 @@ impl Worker<'_> {
         }
     }
 
-    fn go_back_through(&mut self, piece: &Piece) {
-        let Self { problem, steps, adjoint, .. } = self;
+    fn go_back_through(&mut self, piece: &Piece, earlier: Option<&Piece>) {
+        let Self { problem, steps, adjoint, strips, .. } = self;
+        let Inputs { u, delta, z, dstate, .. } = &problem.inputs;
+        let outputs =
+            [Some(&problem.du), Some(&problem.ddelta), problem.dz.as_ref(), problem.out.as_ref()];
         self.shared.read(&problem.inputs, self.task, piece);
-        for (strip, gradients) in self.strips.iter_mut().zip(&mut *self.gradients) {
+        for (index, gradients) in self.gradients[..strips.len()].iter_mut().enumerate() {
+            let tensors = [u, delta, &problem.dout].into_iter().chain(z);
+            let tensors = tensors.chain(outputs.into_iter().flatten());
+            steps.upcoming.set(tiles_after(strips, index, piece, earlier, tensors), 2 * dstate);
+            let strip = &mut strips[index];
             steps.read(&problem.inputs, strip, piece);
             strip.channels.read_steps(&problem.dout, piece, &mut adjoint.dout);
             adjoint.run(&problem.inputs, steps, strip, gradients, self.shared);
             let results = [&adjoint.du, &adjoint.ddelta, &adjoint.dout, &steps.y];
-            let outputs = [
-                Some(&problem.du),
-                Some(&problem.ddelta),
-                problem.dz.as_ref(),
-                problem.out.as_ref(),
-            ];
             for (output, result) in outputs.into_iter().zip(results) {
                 if let Some(output) = output {
                     // SAFETY: it is an output, and only this task has this piece of these channels.

@@ -1,7 +1,7 @@
 //! The forward pass.
 
 use super::schedule::{Piece, Sequence, schedule};
-use super::strip::{Shared, Steps, Strip};
+use super::strip::{Shared, Steps, Strip, tiles_after};
 use super::{Task, Tasks, work};
 use crate::cpu::simd::LANES;
 use crate::cpu::threads;
@@ -82,11 +82,10 @@ fn scan(
             shared.read(inputs, task, piece);
         }
         for index in 0..strips.len() {
-            let next = match strips.get(index + 1) {
-                Some(strip) => Some((strip, piece)),
-                None => strips.first().zip(sequence.pieces.get(place + 1)),
-            };
-            steps.upcoming.set(tiles(problem, next), inputs.dstate);
+            let Inputs { u, delta, z, dstate, .. } = inputs;
+            let tensors = [u, delta].into_iter().chain(z).chain(&problem.out);
+            let next = sequence.pieces.get(place + 1);
+            steps.upcoming.set(tiles_after(strips, index, piece, next, tensors), *dstate);
             scan_piece(problem, piece, &mut strips[index], shared, steps);
         }
         store(strips, state_in(problem.end_states, piece.stores));
@@ -98,18 +97,6 @@ fn scan(
             unsafe { write_row(&strip.channels.of(&sums), &strip.step_sum) };
         }
     }
-}
-
-/// What `scan_piece` would read and write.
-fn tiles<'a>(
-    problem: &'a Forward,
-    of: Option<(&'a Strip, &'a Piece)>,
-) -> impl Iterator<Item = Tensor> {
-    let Inputs { u, delta, z, .. } = &problem.inputs;
-    of.filter(|(_, piece)| !piece.padding).into_iter().flat_map(move |(strip, piece)| {
-        let tensors = [u, delta].into_iter().chain(z).chain(&problem.out);
-        tensors.map(|tensor| strip.channels.tile(tensor, piece))
-    })
 }
 
 fn scan_piece(

@@ -133,6 +133,19 @@ impl Strip {
     }
 }
 
+/// The tiles of `tensors` whose turn comes after strip `index` of `piece`.
+pub fn tiles_after<'a>(
+    strips: &'a [Strip],
+    index: usize,
+    piece: &'a Piece,
+    next: Option<&'a Piece>,
+    tensors: impl Iterator<Item = &'a Tensor>,
+) -> impl Iterator<Item = Tensor> {
+    let turn = strips.get(index + 1).map(|strip| (strip, piece)).or(strips.first().zip(next));
+    let turn = turn.filter(|(_, piece)| !piece.padding);
+    tensors.map_while(move |tensor| turn.map(|(strip, piece)| strip.channels.tile(tensor, piece)))
+}
+
 /// The (dstate, steps, parts) of a task's group in a varying `B` or `C`, or its gradient.
 pub fn group_tile(tensor: &Tensor, inputs: &Inputs, task: &Task, piece: &Piece) -> Tensor {
     let group = task.channels.start / (inputs.dim / tensor.shape()[1]);
