@@ -7,6 +7,7 @@
 // states in all, a round has only that many turns, and seats that end on the same state add up.
 #pragma once
 
+#include "pair_sum.h"
 #include "replay.h"
 
 namespace am::dense {
@@ -255,24 +256,24 @@ class Backward {
     store_run<kRun>(sums + kOfC * (kSteps + 4), dc);
   }
 
-  // Stores the block's share of dB and dC for the round before this stage's.
+  // Adds the block's share of dB and dC for the round before this stage's to its neighbour's.
   AM_DEVICE void add_waves(i32 base, i32 round) const {
     constexpr int kRows = 2 * kPlaneStates / kWaves;
     const Stage& from = stage_at(stage ^ 1);
     const i32 step = u32(afresh(thread_index())) % kWave, first = wave * kRows;
     const i32 n = round * kPlaneStates + first % kPlaneStates;
-    const View<5>& view = p.dbc[first / kOfC];
+    const View<2>& view = p.dbc[first / kOfC];
     const i32 line = (row * in.groups + channels.group) * in.dstate + n;
-    float* const to =
-        moved(view.as<float>() + channels.block_in_group * view.stride[0], line, in.seqlen) +
-        u32(base + step);
+    float* const to = moved(view.as<float>() + u32(channels.block_in_group) / 2 * view.stride[0],
+                            line, in.seqlen) +
+                      u32(base + step);
     float sums[kRows];
     AM_UNROLL for (int i = 0; i < kRows * kWaves; ++i) {
       const float part = from.sums[i / kRows][first + i % kRows][step];
       sums[i % kRows] = i < kRows ? part : sums[i % kRows] + part;
     }
     AM_UNROLL for (int i = 0; i < kRows; ++i) {
-      if (n + i < in.dstate && base + step < in.seqlen) *moved(to, i, in.seqlen) = sums[i];
+      add_to_pair(moved(to, i, in.seqlen), sums[i], n + i < in.dstate && base + step < in.seqlen);
     }
     // Without this the compiler doubts that the lanes are together in the turns that follow.
     wave_barrier();

@@ -1,4 +1,5 @@
-// Converts B and C to float32 once, so that no block of a scan has to.
+// Converts B and C to float32 once, so that no block of a scan has to, and clears the partial
+// sums of their gradients.
 //
 // A plane is 8 states of one row and group. For each 4 steps in turn it has a quad of floats for
 // each state's B, and then the same for C. Steps and states that do not exist are zero.
@@ -32,9 +33,12 @@ AM_DEVICE void stage(const DenseStageParams& p, u32 block) {
   u32 words[4] = {};
   fetch_elements<4>(words, view, view.offset(group.quotient, group.remainder, n, step),
                     view.stride[3], n < p.dstate ? bits_within(step, 0, 4, 0, p.seqlen) : 0);
+  const i64 own = i64(block) * kStageThreads + thread;
+  AM_NO_UNROLL for (i64 i = own; i < p.cleared_quads; i += p.threads)
+    store_packed(p.cleared.as<float>() + 4 * i, Quad{});
   Quad quad;
   widen_elements<4>(quad.value, view.dtype, words);
-  store_packed(p.staged.as<float>() + (i64(block) * kStageThreads + thread) * 4, quad);
+  store_packed(p.staged.as<float>() + 4 * own, quad);
 }
 
 }  // namespace am::dense

@@ -39,8 +39,8 @@ kernel_params! {
         /// Partial sums for each job: of `dA`, and of the gradients of `D` and `delta_bias`.
         da: View<3>,
         channel_sums: Array<View<2>, 2>,
-        /// Partial sums of `dB` and `dC`, one for each block of a group's channels.
-        dbc: Array<View<5>, 2>,
+        /// Partial sums of `dB` and `dC`, one for each two blocks of a group's channels.
+        dbc: Array<View<2>, 2>,
         workers: Divisor,
         batch: i32,
         /// The steps of a row's first chunk, and of each other.
@@ -187,7 +187,10 @@ impl Gradients {
 
         let mut launches = Vec::new();
         let tile = if chunks > 1 { self.reverse.tile() } else { [PLANE_STATES, CHECKPOINT_STEPS] };
-        let staged = self.dense.stage(tile, scratch, &mut launches)?;
+        let pairs = group_blocks.div_ceil(2);
+        let floats = pairs * batch * groups * dstate * seqlen;
+        let sums = scratch.tensor("partial sums", DType::F32, &[2, floats.next_multiple_of(4)])?;
+        let staged = self.dense.stage(tile, Some(sums.merged(1)), scratch, &mut launches)?;
         let shape = [batch, chunks - 1, dim, dstate.next_multiple_of(4)];
         let adjoints = scratch.tensor("adjoints", DType::F32, &shape)?;
         if chunks > 1 {
@@ -199,11 +202,12 @@ impl Gradients {
         let words = if self.is_resident { 0 } else { blocks * self.turn_bytes() / 4 };
         let turns = scratch.tensor("records", DType::F32, &[words])?;
         let mut partials = Partials::new(scratch);
-        let by_block = [group_blocks, batch, groups, dstate, seqlen];
-        let dbc = [
-            partials.of(problem.db.varying(), &by_block)?,
-            partials.of(problem.dc.varying(), &by_block)?,
-        ];
+        let dbc = [0, 1].map(|which| {
+            let sums =
+                sums.select(0, which).narrow(0, 0..floats).unflatten(0, pairs, floats / pairs);
+            partials.pairs.push((sums, *[problem.db, problem.dc][which].tensor()));
+            sums
+        });
         let channel_sums = [
             partials.of(problem.dd, &[jobs, dim])?,
             partials.of(problem.ddelta_bias, &[jobs, dim])?,

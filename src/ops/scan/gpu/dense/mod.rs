@@ -28,6 +28,10 @@ kernel_params! {
         /// `B` and `C`.
         coefficients: Array<View<4>, 2>,
         staged: View<1>,
+        cleared: View<1>,
+        cleared_quads: i64,
+        /// Those of the whole launch.
+        threads: i64,
         tiles: Divisor,
         planes: Divisor,
         groups: Divisor,
@@ -62,7 +66,7 @@ kernel_params! {
 
 /// The kernels wait for no load, which takes the asynchronous copies that came with `mma`.
 fn is_built_for(_wave: u32, matrix: Matrix) -> bool {
-    matrix == Matrix::Mma
+    matrix.has_mma()
 }
 
 static STAGE: Kernel =
@@ -145,9 +149,11 @@ impl Dense {
     }
 
     /// Adds the launch that converts `B` and `C`, padded to whole tiles of `states` and `steps`.
+    /// It also zeroes `cleared`, which has a multiple of four floats.
     fn stage(
         &self,
         [states, steps]: [usize; 2],
+        cleared: Option<Tensor>,
         scratch: &mut dyn Scratch,
         launches: &mut Vec<Launch>,
     ) -> Result<Tensor> {
@@ -157,16 +163,19 @@ impl Dense {
         let shape = [batch * self.groups, planes, steps * PLANE_BYTES / 4];
         let staged = scratch.tensor("B and C", DType::F32, &shape)?;
         let tiles = steps / CHECKPOINT_STEPS;
+        let (blocks, threads) = (shape[0] * planes * tiles, STAGE.max_threads as usize);
         let params = DenseStageParams {
             coefficients: Array([b, c].map(|each| each.tensor().select(4, 0).into())),
             staged: staged.merged(1).into(),
+            cleared: cleared.into(),
+            cleared_quads: cleared.map_or(0, |floats| floats.shape()[0] as i64 / 4),
+            threads: (blocks * threads) as i64,
             tiles: Divisor::new("seqlen", tiles)?,
             planes: Divisor::new("dstate", planes)?,
             groups: Divisor::new("ngroups", self.groups)?,
             seqlen: to_i32("seqlen", seqlen)?,
             dstate: to_i32("dstate", dstate)?,
         };
-        let (blocks, threads) = (shape[0] * planes * tiles, STAGE.max_threads as usize);
         launches.push(Launch::new(&UNIT, &STAGE, blocks, threads, 0, &params)?);
         Ok(staged)
     }

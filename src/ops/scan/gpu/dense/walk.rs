@@ -155,7 +155,7 @@ impl Walk {
 
     pub fn plan(&self, problem: &Forward, scratch: &mut dyn Scratch) -> Result<Vec<Launch>> {
         let mut launches = Vec::new();
-        let staged = self.dense.stage(self.tile(), scratch, &mut launches)?;
+        let staged = self.dense.stage(self.tile(), None, scratch, &mut launches)?;
         let params = DenseWalkParams {
             outputs: Array([problem.out.into(), problem.ungated.into()]),
             start_states: problem.start_states.into(),
