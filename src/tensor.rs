@@ -298,6 +298,15 @@ impl Tensor {
         view.dtype = DType::F32;
         view
     }
+
+    /// The same bytes as float32. The last axis must be dense, and every row whole, aligned floats.
+    pub fn bytes_as_floats(mut self) -> Self {
+        let (last, each) = (self.ndim - 1, DType::F32.size() / self.dtype.size());
+        assert!(self.is_aligned_along(last, 4) && self.shape[last].is_multiple_of(each));
+        self.strides = self.strides.map(|stride| stride / each as isize);
+        (self.shape[last], self.strides[last]) = (self.shape[last] / each, 1);
+        Self { dtype: DType::F32, ..self }
+    }
 }
 
 /// Single elements of host tensors. Bulk access is in `cpu`.

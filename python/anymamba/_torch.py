@@ -69,7 +69,7 @@ _PARAMETERS = dict(_core.operators())
 _OPERATORS = {name: _register(name, parameters) for name, parameters in _PARAMETERS.items()}
 
 
-def _is_observed() -> bool:
+def is_observed() -> bool:
     """Whether something records or redirects torch calls, and would miss a direct one."""
     return (
         torch.compiler.is_compiling()
@@ -118,7 +118,7 @@ def _launch_compiled(operator: str, caller: str, arguments: tuple[Any, ...]) -> 
 
 def launch(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
     """Call Rust directly when nothing needs the dispatcher, which costs several microseconds."""
-    if not _is_observed():
+    if not is_observed():
         if _core.run(operator, caller, arguments, False):
             return
         # torch resolves such a view for reading, but fails to write one back.

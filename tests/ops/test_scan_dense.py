@@ -160,3 +160,20 @@ def test_the_native_module_recomputes_the_output(device, seqlen):
     du, *_, again = selective_scan_cuda.bwd(*tensors, dout, x, ungated, None, True, True)
     assert_accurate(du, torch.autograd.grad(wanted, wide["u"], exact(dout))[0], gradient=True)
     assert_accurate(again, wanted)
+
+
+@pytest.mark.parametrize(("dim", "groups"), [(130, (1, 1)), (3, (1, 1)), (3, (0, None))], ids=str)
+@pytest.mark.parametrize("retains", [False, True], ids=["spent", "retained"])
+def test_du_takes_the_place_of_spent_checkpoints(device, dim, groups, retains):
+    arguments = wide_inputs(device, dim=dim, seqlen=256, dstate=16, groups=groups)
+    check_scan(arguments)
+    arguments, saved = with_gradients(arguments, True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        out, _ = selective_scan_fn(**arguments)
+    wanted = [arguments["u"], arguments["C"]]
+    first = torch.autograd.grad(out, wanted, out.detach(), retain_graph=True)
+    second = torch.autograd.grad(out, wanted, out.detach(), retain_graph=retains)
+    assert all(map(torch.equal, first, second))
+    assert not saved[0].is_floating_point()
+    if hasattr(torch._C._autograd, "_get_current_graph_task_keep_graph"):
+        assert (second[0].data_ptr() == saved[0].data_ptr()) != retains

@@ -49,10 +49,10 @@ def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple
     def wrapper(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if not torch.is_grad_enabled():
             return backward(ctx, *gradients)
+        sources = (*gradients, *ctx.saved_tensors)
         with torch.no_grad():
             results = backward(ctx, *gradients)
         message = "anymamba's operators have first derivatives only, and a second was asked for"
-        sources = (*gradients, *ctx.saved_tensors)
         return tuple(r if r is None else _Refuse.apply(message, r, *sources) for r in results)
 
     return wrapper

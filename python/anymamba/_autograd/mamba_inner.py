@@ -11,9 +11,10 @@ from torch import Tensor
 
 from anymamba._arrays import wants_gradient
 from anymamba._autograd.guards import Function, first_order
+from anymamba._autograd.scan_checkpoints import empty_checkpoints, for_saving, from_saved
 from anymamba._ops.conv import conv_backward, conv_forward
 from anymamba._ops.mamba_inner_steps import InnerArguments
-from anymamba._ops.scan import ScanInputs, empty_checkpoints, scan_backward, scan_forward
+from anymamba._ops.scan import ScanInputs, scan_backward, scan_forward
 
 
 def _matrix(tokens: Tensor) -> Tensor:
@@ -22,7 +23,7 @@ def _matrix(tokens: Tensor) -> Tensor:
 
 
 def _tokens(matrix: Tensor, like: Tensor) -> Tensor:
-    return matrix.unflatten(1, (like.shape[0], like.shape[2])).transpose(0, 1)
+    return torch.unflatten(matrix, 1, (like.shape[0], like.shape[2])).transpose(0, 1)
 
 
 def _empty(like: Tensor, channels: int, channel_last: bool, dtype: torch.dtype) -> Tensor:
@@ -45,6 +46,10 @@ def project_input(weight: Tensor, hidden_states: Tensor) -> Tensor:
     return _product(weight, hidden_states.flatten(0, 1).mT, hidden_states.mT)
 
 
+def _coefficients(features: Tensor, rank: int, dstate: int) -> tuple[Tensor, Tensor]:
+    return features[:, rank : rank + dstate], features[:, features.shape[1] - dstate :]
+
+
 def _scan_inputs(
     caller: str, arguments: InnerArguments, channel_last: bool, features: Tensor | None
 ) -> tuple[ScanInputs, Tensor]:
@@ -58,7 +63,7 @@ def _scan_inputs(
         features = _product(projection, _matrix(u), u)
     rank, dstate = expansion.shape[1], arguments.A.shape[1]
     delta = _product(expansion, _matrix(features)[:rank], u)
-    B, C = features[:, rank : rank + dstate], features[:, features.shape[1] - dstate :]
+    B, C = _coefficients(features, rank, dstate)
     rest = (arguments.D, z, arguments.delta_bias, None, None, None, arguments.delta_softplus)
     return ScanInputs(u, delta, arguments.A, B, C, *rest), features
 
@@ -82,7 +87,7 @@ class _Inner(Function):
     def forward(ctx: Any, caller: str, *values: Any) -> Tensor:
         arguments = InnerArguments(*values)
         out, features, checkpoints = _forward(caller, arguments, True)
-        ctx.save_for_backward(features, checkpoints, *values[:-1])
+        ctx.save_for_backward(features, for_saving(checkpoints), *values[:-1])
         ctx.caller, ctx.delta_softplus = caller, arguments.delta_softplus
         ctx.channel_last = arguments.xz.stride(1) == 1
         return out
@@ -90,7 +95,7 @@ class _Inner(Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Any, ...]:
-        features, checkpoints, *values = ctx.saved_tensors
+        features, saved, *values = ctx.saved_tensors
         arguments = InnerArguments(*[*values, ctx.delta_softplus])
         inputs, _ = _scan_inputs(ctx.caller, arguments, ctx.channel_last, features)
         xz, u = arguments.xz, inputs.u
@@ -102,15 +107,17 @@ class _Inner(Function):
         # The scan's output borrows the room of dx, unless its rows there would slow a product.
         dx = dxz[:, :dim]
         y = dx if ctx.channel_last or not _is_ragged(u) else torch.empty_like(dy)
-        du, ddelta, dA, dB, dC, dD, _, ddelta_bias, _ = scan_backward(
-            ctx.caller, inputs, checkpoints, dy, dz=dxz[:, dim:], out=y
+        checkpoints, du = from_saved(saved, u)
+        is_full = features.shape[1] == rank + 2 * dstate
+        dfeatures = torch.empty_like(features) if is_full else torch.zeros_like(features)
+        dB, dC = _coefficients(dfeatures, rank, dstate)
+        du, ddelta, dA, _, _, dD, _, ddelta_bias, _ = scan_backward(
+            ctx.caller, inputs, checkpoints, dy, out=y, du=du, dB=dB, dC=dC, dz=dxz[:, dim:]
         )
         dout_weight = dout.mT @ _matrix(y).mT
         dout_bias = None if arguments.out_proj_bias is None else dout.sum(0)
         del inputs, dy, y
 
-        dfeatures = torch.zeros_like(features)
-        dfeatures[:, rank : rank + dstate], dfeatures[:, features.shape[1] - dstate :] = dB, dC
         ddelta, dfeatures = _matrix(ddelta), _matrix(dfeatures)
         dexpansion = ddelta @ _matrix(features)[:rank].mT
         dfeatures[:rank] = arguments.delta_proj_weight.mT @ ddelta

@@ -7,12 +7,6 @@ from numpy import ndarray
 from anymamba._arrays import Array, empty, empty_like, shape_of, wants_gradient
 from anymamba._native import launch
 
-# `CHECKPOINT_STEPS` in src/ops/scan/inputs.rs.
-_CHECKPOINT_STEPS = 32
-# Up to here, checkpoints take no more room than one 16-bit activation. Beyond it they are not kept
-# from forward to backward, which then scans once more to have them.
-_MOST_CHECKPOINTED_FLOATS = 16
-
 
 class ScanInputs(NamedTuple):
     """The arguments that forward and backward share, in the operators' order."""
@@ -29,6 +23,9 @@ class ScanInputs(NamedTuple):
     seq_idx: Array | None = None
     cu_seqlens: Array | None = None
     delta_softplus: bool = False
+
+
+_GRADIENTS = tuple(f"d{name}" for name in ScanInputs._fields[:9])
 
 
 def _is_complex(array: Array) -> bool:
@@ -60,20 +57,6 @@ def empty_state(inputs: ScanInputs) -> Array:
     return empty(inputs.u, (sequences, dim, inputs.A.shape[1]), dtype)
 
 
-def empty_checkpoints(inputs: ScanInputs) -> Array | None:
-    """Room for the states that backward starts from, or None if it is to compute them."""
-    import torch
-
-    # An exported program has no backward pass, and must take any length.
-    if hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting():
-        return None
-    batch, dim, seqlen = inputs.u.shape
-    floats = (inputs.A.shape[1] + 3) // 4 * 4 * (2 if _is_complex(inputs.A) else 1)
-    if floats > _MOST_CHECKPOINTED_FLOATS or seqlen <= _CHECKPOINT_STEPS:
-        return None
-    return empty(inputs.u, (batch, (seqlen - 1) // _CHECKPOINT_STEPS, dim, floats), "float32")
-
-
 def scan_forward(
     caller: str,
     inputs: ScanInputs,
@@ -95,14 +78,14 @@ def scan_backward(
     dout: Array,
     dlast_state: Array | None = None,
     *,
-    dz: Array | None = None,
     out: Array | None = None,
+    **rooms: Array | None,
 ) -> list[Any]:
     """The gradients of the first nine ``inputs``, with None for an absent one.
 
-    A given ``dz`` is filled in place, and ``out`` gets the forward result again.
+    Those in ``rooms``, such as ``dz``, are filled in place. ``out`` gets the forward result again.
     """
-    given = (None, None, None, None, None, None, dz, None, None)
+    given = [rooms.get(name) for name in _GRADIENTS]
     gradients = [
         empty_like(value) if room is None and value is not None else room
         for value, room in zip(inputs[:9], given, strict=True)

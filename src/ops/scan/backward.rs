@@ -74,6 +74,7 @@ arguments! {
 
 impl Operator for ScanBackward {
     const NAME: &str = "scan_backward";
+    const IN_PLACE: &[(&str, &str)] = &[("du", "checkpoints")];
 
     fn check(self) -> Result<impl Problem + 'static> {
         let Self { delta_bias, delta_softplus, seq_idx, cu_seqlens, z, D: d, .. } = self;

@@ -117,8 +117,28 @@ impl Inputs {
         [self.batch, count, self.dim, self.dstate.next_multiple_of(4) * self.parts]
     }
 
+    /// The checkpoints in a tensor shaped like `u`, each in the place of the steps that follow it.
+    /// That tensor can then be `du`: whoever writes those steps has read their checkpoint before.
+    fn checkpoints_among_tokens(&self, room: Tensor) -> Result<Tensor> {
+        self.expect_tokens(&[Some(room)])?;
+        let [_, count, _, floats] = self.checkpoint_shape();
+        let fits = self.seq_idx.or(self.cu_seqlens).is_none()
+            && self.seqlen == (count + 1) * CHECKPOINT_STEPS
+            && CHECKPOINT_STEPS * room.dtype().size() == floats * DType::F32.size()
+            && room.is_aligned_along(2, 16);
+        if !fits {
+            let got = format!("shape {:?} and strides {:?}", room.shape(), room.strides());
+            return Err(Error::value(room.name, "have a state's room in every 32 steps", got));
+        }
+        let tiles = room.bytes_as_floats().unflatten(2, count + 1, floats);
+        Ok(tiles.narrow(2, 1..count + 1).transpose(1, 2))
+    }
+
     pub(super) fn expect_checkpoints(&self, tensor: Option<Tensor>) -> Result<Option<Tensor>> {
-        let Some(tensor) = tensor else { return Ok(None) };
+        let Some(mut tensor) = tensor else { return Ok(None) };
+        if tensor.ndim() == 3 {
+            tensor = self.checkpoints_among_tokens(tensor)?;
+        }
         let shape = self.checkpoint_shape();
         tensor.expect_dtype(&[DType::F32])?.expect_shape("batch, count, dim, state", &shape)?;
         if tensor.is_empty() {
