@@ -25,15 +25,6 @@ AM_DEVICE void mma(float* d, const u32* a, u32 b0, u32 b1) {
 }
 #undef AM_MMA
 
-// It ignores the last 13 bits of each operand.
-#define AM_MATRIX_TF32
-AM_DEVICE void mma_tf32(float* d, const u32* a, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 #define AM_LDMATRIX(suffix)                                                                  \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])              \

@@ -27,6 +27,17 @@ AM_DEVICE void settle(u32* words) {
 
 AM_DEVICE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 
+// Teams of four waves trade registers, to have COUNT for each lane. A claim waits for the releases.
+template <int COUNT>
+AM_DEVICE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(COUNT));
+}
+
+template <int COUNT>
+AM_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(COUNT));
+}
+
 // Describes 16 columns of a tile, or 16 rows, from block `inner`. Lengths are in 16-byte units.
 template <bool COLUMNS>
 AM_DEVICE u64 describe(const Tile& tile, int inner) {
@@ -72,10 +83,12 @@ AM_DEVICE void multiply_strip(float* sums, bool overwrite, const u32* left, cons
 }
 
 template <int DTYPE, bool TRANSPOSED>
-AM_DEVICE void multiply_tiles(float* sums, bool overwrite, const Tile& left, int, const Tile& right) {
+AM_DEVICE void multiply_tiles(float* sums, bool overwrite, const Tile& left, int,
+                              const Tile& right) {
   AM_UNROLL for (int inner = 0; inner < kBlocks; ++inner) {
-    AM_WGMMA_ONTO(overwrite && inner == 0, "%32, %33", "1, 1, 0, %34;", "l"(describe<true>(left, inner)),
-                  "l"(describe<TRANSPOSED>(right, inner)), "n"(int(!TRANSPOSED)))
+    AM_WGMMA_ONTO(overwrite && inner == 0, "%32, %33", "1, 1, 0, %34;",
+                  "l"(describe<true>(left, inner)), "l"(describe<TRANSPOSED>(right, inner)),
+                  "n"(int(!TRANSPOSED)))
   }
 }
 

@@ -22,6 +22,12 @@ AM_DEVICE void settle(u32*) {}
 // Follows a thread's writes to tiles, before the barrier that lets products read them.
 AM_DEVICE void publish_tiles() {}
 
+// Where teams can trade registers, these leave each lane COUNT.
+template <int COUNT>
+AM_DEVICE void release_registers() {}
+template <int COUNT>
+AM_DEVICE void claim_registers() {}
+
 template <int DTYPE, bool TRANSPOSED>
 AM_DEVICE void multiply_step(float* sums, const Factor* left, int parts, const Tile& right,
                              int inner) {

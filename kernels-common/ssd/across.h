@@ -21,13 +21,18 @@ struct Across {
       if (!strip.has(n)) continue;
       Sums<E> db, dc;
       dc.template set_products<false>(&strip.dy(), &strip.before(n));
-      // Products that run in the foreground take turns with the registers.
-      if constexpr (E::kFine) add_scaled(held[2 * n + 1], dc, from_start, strip.c(n), entering);
+      // With wide operands, the products take turns with the registers.
+      if constexpr (E::kFine) {
+        E::template await<0>();
+        dc.receive();
+        add_scaled(held[2 * n + 1], dc, from_start, strip.c(n), entering);
+      }
       db.template set_products<false>(&strip.x(), &strip.after(n));
       through += inner_product(strip.before(n), strip.after(n));
       E::template await<0>();
-      dc.receive(), db.receive();
-      if constexpr (!E::kFine) add_scaled(held[2 * n + 1], dc, from_start, strip.c(n), entering);
+      db.receive();
+      if constexpr (!E::kFine)
+        dc.receive(), add_scaled(held[2 * n + 1], dc, from_start, strip.c(n), entering);
       add_scaled(held[2 * n], db, weights, strip.b(n), leaving);
     }
     AM_UNROLL for (int r = 0; r < E::kRows; ++r) {

@@ -47,7 +47,11 @@ class Backward {
         if (i > 0 && is_across) report(chunk, i - 1);
         if (i == strips) break;
         if (i < 0) continue;
+        if (E::kSplitsCopies && i + 1 < strips) expect(chunk, i + 1);
         if (ahead == 0) await_copies<0>(), barrier();
+        split_copies<E>(
+            layout, tiles_of(i), [&](i32 which) { return tile(which, i & ahead); },
+            [&](i32 which) { return p.tokens[(which > 0 ? 2 : 0) + is_across].dtype; });
         if (is_across) {
           Across<E>::work(strip(chunk, i, i & ahead), held);
         } else {
@@ -55,7 +59,7 @@ class Backward {
         }
       }
       auto& k_sum = *reinterpret_cast<typename E::WideTile*>(tokens(0));
-      if (!is_across) Within<E>::hand_over(held, k_sum);
+      if (!is_across) k_sum.put(held[0].value);
       barrier();
       if (is_across)
         Across<E>::finish(strip(chunk, 0, 0), k_sum, held, sums_patch(chunk), adds_to_sums());
@@ -99,30 +103,49 @@ class Backward {
             chunk.length(), layout.dstate - n};
   }
 
-  // One team brings x, B and S, and the other dy, C and dS.
-  AM_DEVICE void load(const Chunk& chunk, i32 index, i32 stage) const {
+  // One team brings x, B and S, and the other dy, C and dS. B and C come with the first strip.
+  AM_DEVICE i32 tiles_of(i32 index) const { return index == 0 ? 1 + p.n_tiles : 1; }
+
+  AM_DEVICE Tile* tile(i32 which, i32 stage) const {
+    return (which == 0 ? tokens(stage) : coefficients() + 2 * (which - 1)) + is_across;
+  }
+
+  AM_DEVICE Source source(i32 which, i32 index) const {
     const Division place = divide(index, p.p_tiles);
-    const i32 head = first_head + place.quotient;
-    const i32 count = index == 0 ? 1 + p.n_tiles : 1;
-    const auto source = [&](i32 i) {
-      return i == 0 ? Source{p.tokens[is_across], row.index, head, i32(place.remainder) * E::kSize,
-                             layout.headdim}
-                    : Source{p.tokens[2 + is_across], row.index, i32(group.quotient),
-                             (p.first_n_tile + i - 1) * E::kSize, layout.dstate};
-    };
-    const auto tile = [&](i32 i) {
-      return (i == 0 ? tokens(stage) : coefficients() + 2 * (i - 1)) + is_across;
-    };
+    return which == 0 ? Source{p.tokens[is_across], row.index, first_head + i32(place.quotient),
+                               i32(place.remainder) * E::kSize, layout.headdim}
+                      : Source{p.tokens[2 + is_across], row.index, i32(group.quotient),
+                               (p.first_n_tile + which - 1) * E::kSize, layout.dstate};
+  }
+
+  AM_DEVICE const u8* kept(const Chunk& chunk, i32 index) const {
+    return kept_tile(p.kept, is_across, chunk.slot,
+                     slice.remainder * p.slice_heads * p.p_tiles.value + index, p.first_n_tile);
+  }
+
+  // With room for one stage alone, the next waits in the cache.
+  AM_DEVICE void expect(const Chunk& chunk, i32 index) const {
+    const u32 thread = u32(afresh(thread_index())) % E::kThreads;
+    if (layout.copyable) Stream<E>(source(0, index), thread).expect(chunk);
+    if (!p.kept.tiles.present()) return;
+    const u8* const from = kept(chunk, index) + thread * (sizeof(Tile) / E::kThreads);
+    AM_NO_UNROLL for (int n = 0; n < p.n_tiles; ++n) prefetch(from + n * 2 * sizeof(Tile));
+  }
+
+  AM_DEVICE void load(const Chunk& chunk, i32 index, i32 stage) const {
+    const i32 head = first_head + divide(index, p.p_tiles).quotient;
     if (layout.copyable) {
-      AM_NO_UNROLL for (i32 i = 0; i < count; ++i)
-        Stream<E>(source(i), u32(afresh(thread_index())) % E::kThreads).copy(*tile(i), chunk);
+      AM_NO_UNROLL for (i32 i = 0; i < tiles_of(index); ++i) {
+        Stream<E>(source(i, index), u32(afresh(thread_index())) % E::kThreads)
+            .copy(*tile(i, stage), chunk);
+      }
     } else {
-      convert_tiles<E>(count, chunk, tile, source);
+      convert_tiles<E>(
+          tiles_of(index), chunk, [&](i32 which) { return tile(which, stage); },
+          [&](i32 which) { return source(which, index); });
     }
     const bool exists = is_across ? has_after(p.kept, layout, chunk) : has_before(p.kept, chunk);
-    const u8* from =
-        kept_tile(p.kept, is_across, chunk.slot,
-                  slice.remainder * p.slice_heads * p.p_tiles.value + index, p.first_n_tile);
+    const u8* from = kept(chunk, index);
     // No other steps may be read, as other blocks' findings may be replacing them.
     const Step* const own_steps = row.steps(head);
     u8* to = reinterpret_cast<u8*>(tokens(stage) + 2 + is_across);

@@ -9,13 +9,13 @@
 //   begin(), end()          Enclose a group of products.
 //   await<N>(), receive()   Waits for all but the last N groups, and then takes a result.
 //   publish()               Comes between a thread's stores to tiles and the barrier that shares
-//   them.
-//                           Background copies need none, and it would wait for those in flight.
+//                           them. Background copies need none, and it would wait for those in
+//                           flight.
+//   kFine                   Whether inputs and decays keep more than 16 bits' worth of digits.
 #pragma once
 
 #include "engine_fma.h"
 #include "engine_matrix.h"
-#include "engine_tf32.h"
 
 namespace am::ssd {
 

@@ -2,7 +2,7 @@
 // has first found the state at which each segment starts.
 #pragma once
 
-#include "emit.h"
+#include "output.h"
 #include "states.h"
 #include "walker.h"
 
@@ -28,7 +28,12 @@ class Forward {
       if (!is_late) load<true>(k + ahead, end, spare);
       if (k == first - min(ahead, 1)) walker.load_skips();
       if (k < first) continue;
+      // Such an engine has one stage. B and C are mostly in the cache already.
+      if (E::kSplitsCopies && layout.copyable && k + 1 < end) streams[0].expect(row[k + 1]);
       if (ahead == 0) await_copies<0>(), barrier();
+      split_copies<E>(
+          layout, kTiles, [&](int i) { return tiles(now) + i; },
+          [&](int i) { return p.tokens[(i + N_TILES - 1) / N_TILES].dtype; });
       const Chunk chunk = row[k];
       if (k == first || chunk.origin != kCarried) walker.enter(chunk);
       scan(chunk, now, [&] {
@@ -40,7 +45,12 @@ class Forward {
 
  private:
   using Tile = typename E::Tile;
-  static constexpr int kTiles = Walker<E, N_TILES>::kTiles;
+  // A chunk's tiles: x, then those of B, then those of C.
+  static constexpr int kTiles = 1 + 2 * N_TILES;
+
+  AM_DEVICE Source source(int i) const {
+    return i == 0 ? walker.x() : walker.coefficients((i - 1) / N_TILES, (i - 1) % N_TILES);
+  }
 
   static AM_DEVICE typename E::WideTile& mixing() { return *shared_memory<typename E::WideTile>(); }
   static AM_DEVICE Tile* tiles(i32 stage) {
@@ -62,9 +72,9 @@ class Forward {
       } else {
         convert_tiles<E>(
             kTiles, chunk, [&](int i) { return tiles(stage) + i; },
-            [&](int i) { return walker.source(i); });
+            [&](int i) { return source(i); });
       }
-      load_steps<E>(steps(stage), row.steps(walker.head.remainder), chunk);
+      load_steps<E>(steps(stage), walker.steps(), chunk);
     }
     commit_copies();
   }
@@ -73,6 +83,8 @@ class Forward {
   AM_DEVICE void scan(const Chunk& chunk, i32 stage, Meanwhile meanwhile) {
     Tile *const x_tile = tiles(stage), *const b = x_tile + 1, *const c = b + N_TILES;
     const Step* const step = steps(stage);
+    const Output<E, false> output(walker, chunk, *x_tile);
+    if constexpr (kAsyncCopies) output.expect();
     Sums<E> scores, y;
     scores.template set_products<true, N_TILES>(c, b);
     typename E::WideOperand held[N_TILES];
@@ -86,58 +98,27 @@ class Forward {
     x.template read<true>(*x_tile);
     E::template await<0>();
     y.receive();
-    walker.advance(weighted<E>(x, step, [](const Step& at) { return at.weight; }), b, step);
+    walker.advance(x, b, step);
     walker.decay_and_skip(y, x, step);
     E::publish();
+    // Only a fine engine has the registers to load these early.
+    const Sums<E> earlier = E::kDrifts ? output.earlier() : Sums<E>{};
     barrier();
     y.template add_product<true>(x, mixing());
     if constexpr (!E::kFine) meanwhile();
     E::template await<0>();
     y.receive();
     walker.receive_state();
-    write(chunk, y, *x_tile);
-  }
-
-  AM_DEVICE void write(const Chunk& chunk, const Sums<E>& y, Tile& x_tile) const {
-    if constexpr (!E::kFine) {
-      if (p.is_plain) return write_plain(chunk, y, x_tile);
-    }
-    typename E::WideOperand wide;
-    wide.set(y.value);
-    barrier();
-    wide.template write<true>(mixing());
-    barrier();
-    emit<E>(p.emit, layout, row.index, chunk, walker.head.remainder, walker.feature(), mixing(),
-            x_tile);
-  }
-
-  // No other wave reads this one's 16 features of x, so its results can pass through their place.
-  AM_DEVICE void write_plain(const Chunk& chunk, const Sums<E>& y, Tile& x_tile) const {
-    typename E::Operand rounded;
-    rounded.set(y.value);
-    wave_barrier();
-    rounded.template write<true>(x_tile);
-    wave_barrier();
-    const u32 lane = afresh(thread_index()) & (kWave - 1);
-    const i32 column = E::first_row() + lane % 2 * 8,
-              rows = walker.feature() + column < layout.headdim ? chunk.length() : 0;
-    const View<4>& out = p.emit.out;
-    u16* to = out.as<u16>() + out.offset(row.index, chunk.start + lane / 2, walker.head.remainder) +
-              (walker.feature() + column);
-    AM_UNROLL for (int i = 0; i < E::kSize; i += kWave / 2, to += kWave / 2 * out.stride[1]) {
-      const auto run =
-          load_packed<4>(static_cast<const u32*>(x_tile.run(lane / 2 + i, column / 8)));
-      if (i32(lane / 2 + i) < rows) store_packed(reinterpret_cast<u32*>(to), run);
-    }
+    if (output.finish(y, E::kDrifts ? earlier : output.earlier())) output.store_runs();
   }
 
   const SsdForwardParams& p;
   const SsdLayout& layout = p.layout;
   Walker<E, N_TILES> walker;
   const Row row = walker.row;
-  const Stream<E> streams[3] = {{walker.source(0), u32(thread_index())},
-                                {walker.source(1), u32(thread_index())},
-                                {walker.source(1 + N_TILES), u32(thread_index())}};
+  const Stream<E> streams[3] = {{source(0), u32(thread_index())},
+                                {source(1), u32(thread_index())},
+                                {source(1 + N_TILES), u32(thread_index())}};
 };
 
 template <class E, int N_TILES>

@@ -1,63 +1,67 @@
-// The forward pass of walker.h by two teams of E::kThreads, for a plain output and copyable tokens.
+// The forward pass of walker.h by several teams of E::kThreads, for copyable tokens and an `Output`
+// that is PLAIN.
 //
 // A lone team leaves its unit idle whenever it waits for a product. Here the server does all that
-// does not depend on the state: it loads chunks, makes M a chunk ahead, and stores y a chunk behind.
-// The carrier has the state. They meet once for each chunk. Giving the server x^T M^T too, so that M
-// stays in its registers, is 7% slower on an H100.
+// does not depend on the state: it loads chunks, makes M a chunk ahead, and stores y a chunk
+// behind. Each of STRIPS carriers has one strip's state. They meet once for each chunk. Two strips
+// of a group share the loads of B and C, and C B^T. Giving the server x^T M^T too, so that M stays
+// in its registers, is 7% slower on an H100.
 //
-// No launch comes before this one to find a segment's first state. Its block takes the state alone
-// from the last restart, which is quicker than a full walk, so later segments are shorter.
+// Unless states.h has found it, a block takes the state alone from the last restart to its segment.
+// That is quicker than a full walk, so later segments are shorter.
 #pragma once
 
+#include "output.h"
 #include "walker.h"
 
 namespace am::ssd {
 
-template <class E, int N_TILES>
+template <class E, int N_TILES, int STRIPS>
 class Relay {
  public:
-  AM_DEVICE Relay(const SsdForwardParams& p, u32 block) : p(p), walker(p, block) {}
+  AM_DEVICE Relay(const SsdForwardParams& p, u32 block)
+      : p(p), lead(p, STRIPS * block), block(block) {}
 
-  AM_DEVICE void run() {
+  AM_DEVICE void run() const {
     if (first >= end) return;
-    const i32 restart = row.last_restart(0, first + 1);
-    const bool is_carrier = uniform(thread_index() >= E::kThreads);
-    if (is_carrier) walker.load_skips();
-    AM_NO_UNROLL for (i32 k = restart - kAhead; k <= end; ++k) {
-      await_copies<kAhead - 2>();  // Chunk k + 1 is here.
-      barrier();
-      if (is_carrier) {
-        if (k >= restart && k < end) carry(k);
-        if (k + 1 < restart || k + 1 >= end) continue;
-        const Chunk next = row[k + 1];
-        if (next.origin != kCarried) walker.enter(next);
-      } else {
-        if (has_output(k + 1)) prepare(k + 1);
-        const u32 thread = afresh(thread_index());
-        if (has_output(k - 1)) store(k - 1, thread);
-        if (k + kAhead < end) load(k + kAhead, thread);
-        commit_copies();
-      }
+    const i32 restart = p.resumed.present() ? first : uniform(row.last_restart(0, first + 1));
+    const i32 team = uniform(u32(thread_index()) / E::kThreads);
+    if (team == 0) {
+      if constexpr (STRIPS > 1) matrix::release_registers<kServerRegisters>();
+      wave_barrier();
+      serve(restart);
+    } else {
+      if constexpr (STRIPS > 1) matrix::claim_registers<kCarrierRegisters>();
+      wave_barrier();
+      carry(restart, STRIPS > 1 ? team - 1 : 0);
     }
   }
 
  private:
   using Tile = typename E::Tile;
-  static constexpr int kStages = 4, kAhead = kStages - 1;
+  static constexpr int kStages = STRIPS * N_TILES > 2 ? 3 : 4, kAhead = kStages - 1;
+  // With three stages, a chunk is awaited in the round after its request.
+  static constexpr bool kLoadsFirst = kStages == 3;
+  // Three teams start with 168 each.
+  static constexpr int kServerRegisters = 104, kCarrierRegisters = 200;
 
-  struct Shared {
-    typename E::WideTile mixing[2];
-    Tile tiles[kStages][Walker<E, N_TILES>::kTiles];
-    Step steps[kStages][E::kSize];
+  struct Stage {
+    Tile x[STRIPS], b[N_TILES], c[N_TILES];
+    Step steps[STRIPS][E::kSize];
   };
 
-  static AM_DEVICE Shared& shared() { return *shared_memory<Shared>(); }
-  static AM_DEVICE auto& mixing(u32 k) { return shared().mixing[k % 2]; }
-  static AM_DEVICE Tile* tiles(u32 k) { return shared().tiles[k % kStages]; }
-  static AM_DEVICE Step* steps(u32 k) { return shared().steps[k % kStages]; }
+  struct Shared {
+    typename E::WideTile mixing[2][STRIPS];
+    Stage stages[kStages];
+  };
+
+  static AM_DEVICE Stage& stage(u32 k) { return shared_memory<Shared>()->stages[k % kStages]; }
+  static AM_DEVICE auto* mixing(u32 k) { return shared_memory<Shared>()->mixing[k % 2]; }
+  static AM_DEVICE void meet() { barrier(); }
 
   // Each segment is 2^`taper` times as long as the one before.
   AM_DEVICE i32 segment_start(u32 segment) const {
+    if (p.resumed.present()) return row.segment_start(segment, p.segments);
     if (segment == p.segments.value) return row.count;
     const float share = (1.0f - exp2_fast(p.taper * segment)) *
                         rcp_fast(1.0f - exp2_fast(p.taper * p.segments.value));
@@ -65,91 +69,160 @@ class Relay {
   }
 
   AM_DEVICE bool has_output(i32 k) const { return k >= first && k < end; }
-
-  AM_DEVICE void load(i32 k, u32 thread) const {
-    const Chunk chunk = row[k];
-    Stream<E>(walker.source(0), thread).copy(*tiles(k), chunk);
-    AM_UNROLL for (int at = 1; at <= 1 + N_TILES; at += N_TILES) {
-      if (at > 1 && k < first) break;  // The state alone needs no C.
-      const Stream<E> stream(walker.source(at), thread);
-      AM_UNROLL for (int n = 0; n < N_TILES; ++n) stream.copy(tiles(k)[at + n], chunk, n);
-    }
-    load_steps<E>(steps(k), row.steps(walker.head.remainder), chunk);
+  AM_DEVICE Place<E> place(i32 strip) const { return {p, STRIPS * block + strip}; }
+  // Strips of one head have the same M.
+  AM_DEVICE i32 heads() const {
+    return STRIPS > 1 && lead.tile.remainder + 1 == p.p_tiles.value ? 2 : 1;
   }
 
-  static AM_DEVICE void prepare(i32 k) {
-    const Tile *const b = tiles(k) + 1, *const c = b + N_TILES;
+  // A thread of the server stores the very runs of y that it then loads anew with x.
+  class Mover {
+   public:
+    AM_DEVICE Mover(const Place<E>& place) : x(place.x(), thread_index()), out(place.p.out) {
+      const i32 feature = u32(thread_index()) % kRuns * 8;
+      start = out.as<u16>() + place.offset(out, token()) + feature;
+      exists = feature < place.features();
+    }
+
+    AM_DEVICE void store(Tile& tile, const Chunk& chunk) const {
+      const i32 tokens = exists ? chunk.length() - token() : 0;
+      const i64 pitch = i32(out.stride[1]);
+      u16* to = start + chunk.start * pitch;
+      Packed<u32, 4> runs[E::kSize / kRowsAtOnce];
+      AM_UNROLL for (i32 i = 0; i < E::kSize; i += kRowsAtOnce) {
+        const void* from = tile.run(token() + i, u32(thread_index()) % kRuns);
+        runs[i / kRowsAtOnce] = load_packed<4>(static_cast<const u32*>(from));
+        matrix::settle<4>(runs[i / kRowsAtOnce].value);
+      }
+      AM_UNROLL for (i32 i = 0; i < E::kSize; i += kRowsAtOnce, to += kRowsAtOnce * pitch) {
+        if (i < tokens) store_packed(reinterpret_cast<u32*>(to), runs[i / kRowsAtOnce]);
+      }
+    }
+
+    const Stream<E> x;
+
+   private:
+    static constexpr u32 kRuns = E::kSize / 8, kRowsAtOnce = E::kThreads / kRuns;
+    static AM_DEVICE i32 token() { return u32(thread_index()) / kRuns; }
+
+    const View<4>& out;
+    u16* start;
+    bool exists;
+  };
+
+  AM_DEVICE void serve(i32 restart) const {
+    const u32 thread = thread_index();
+    const Mover movers[2] = {place(0), place(STRIPS - 1)};
+    const Stream<E> b(lead.coefficients(0), thread), c(lead.coefficients(1), thread);
+    const Step* const steps = place(STRIPS > 1 ? thread / E::kSize : 0).steps();
+    AM_NO_UNROLL for (i32 k = restart - kAhead; k <= end; ++k) {
+      has_output(k + 1) ? await_copies<kAhead - 2>() : await_copies<kAhead - 1>();
+      meet();
+      if (!kLoadsFirst && has_output(k + 1)) prepare(k + 1);
+      if (has_output(k - 1) && p.out.dtype != kF32) {
+        const Chunk chunk = row[k - 1];
+        AM_UNROLL for (int s = 0; s < STRIPS; ++s) movers[s].store(stage(k - 1).x[s], chunk);
+      }
+      if (k + kAhead < end) {
+        const Chunk chunk = row[k + kAhead];
+        Stage& to = stage(k + kAhead);
+        AM_UNROLL for (int s = 0; s < STRIPS; ++s) movers[s].x.copy(to.x[s], chunk);
+        AM_UNROLL for (int n = 0; n < N_TILES; ++n) b.copy(to.b[n], chunk, n);
+        // The state alone needs no C.
+        if (k + kAhead >= first) {
+          AM_UNROLL for (int n = 0; n < N_TILES; ++n) c.copy(to.c[n], chunk, n);
+        }
+        load_steps<E>(to.steps[STRIPS > 1 ? thread / E::kSize : 0], steps, chunk,
+                      STRIPS > 1 ? thread % E::kSize : thread);
+      }
+      commit_copies();
+      if (kLoadsFirst && has_output(k + 1)) prepare(k + 1);
+    }
+  }
+
+  AM_DEVICE void prepare(i32 k) const {
+    const Stage& from = stage(k);
     Sums<E> scores;
-    scores.template set_products<true, N_TILES>(c, b);
+    scores.template set_products<true, N_TILES>(from.c, from.b);
     E::template await<0>();
     scores.receive();
-    mix(scores, steps(k), mixing(k));
+    AM_NO_UNROLL for (i32 s = 0; s < heads(); ++s) mix(scores, from.steps[s], mixing(k)[s]);
     E::publish();
   }
 
-  // y has taken the place of x. A thread stores the very runs that it is about to load anew.
-  AM_DEVICE void store(i32 k, u32 thread) const {
-    constexpr u32 kRuns = E::kSize / 8, kRowsAtOnce = E::kThreads / kRuns;
-    const Chunk chunk = row[k];
-    const View<4>& out = p.emit.out;
-    const i32 token = thread / kRuns, feature = walker.feature() + thread % kRuns * 8;
-    const i32 tokens = feature < p.layout.headdim ? chunk.length() : 0;
-    u16* to =
-        out.as<u16>() + out.offset(row.index, chunk.start + token, walker.head.remainder) + feature;
-    AM_UNROLL for (i32 i = 0; i < E::kSize; i += kRowsAtOnce, to += kRowsAtOnce * out.stride[1]) {
-      const auto run =
-          load_packed<4>(static_cast<const u32*>(tiles(k)->run(token + i, thread % kRuns)));
-      if (token + i < tokens) store_packed(reinterpret_cast<u32*>(to), run);
+  AM_DEVICE void carry(i32 restart, i32 strip) const {
+    Walker<E, N_TILES> walker(p, STRIPS * block + strip);
+    walker.load_skips();
+    const bool is_simple =
+        !p.layout.table.present() && !p.z.present() && !p.earlier.present() && p.out.dtype != kF32;
+    AM_NO_UNROLL for (i32 k = restart - kAhead; k <= end; ++k) {
+      meet();
+      if (k >= restart && k < first) catch_up(walker, stage(k), strip);
+      if (has_output(k)) {
+        if (!is_simple) Output<E, true>(walker, row[k], stage(k).x[strip]).expect();
+        Sums<E> y;
+        // Between the chunks of a simple row there is nothing to look up.
+        AM_NO_UNROLL for (;; ++k, meet()) {
+          scan(walker, k, strip, y);
+          if (!is_simple || k + 1 == end) break;
+          Output<E, true>::put(stage(k).x[strip], y);
+        }
+        const Chunk chunk = row[k];
+        const Output<E, true> output(walker, chunk, stage(k).x[strip]);
+        output.finish(y, output.earlier());
+        walker.leave(chunk);
+      }
+      if (k + 1 < restart || k + 1 >= end) continue;
+      const Chunk next = row[k + 1];
+      if (k + 1 == restart || next.origin != kCarried) walker.enter(next);
     }
   }
 
-  AM_DEVICE void carry(i32 k) {
-    Tile *const x_tile = tiles(k), *const b = x_tile + 1, *const c = b + N_TILES;
-    const Step* const step = steps(k);
-    const auto weight = [](const Step& at) { return at.weight; };
+  static AM_DEVICE void catch_up(Walker<E, N_TILES>& walker, const Stage& from, i32 strip) {
     typename E::Operand x;
-    if (k < first) {
-      x.template read<true>(*x_tile);
-      walker.advance(weighted<E>(x, step, weight), b, step);
-      E::template await<0>();
-      return walker.receive_state();
-    }
-    // Each product runs while the factors of the next are made.
-    Sums<E> y;
+    x.template read<true>(from.x[strip]);
+    walker.advance(x, from.b, from.steps[strip]);
+    E::template await<0>();
+    walker.receive_state();
+  }
+
+  // Each product runs while the factors of the next are made.
+  AM_DEVICE void scan(Walker<E, N_TILES>& walker, i32 k, i32 strip, Sums<E>& y) const {
+    const Stage& from = stage(k);
+    const Step* const step = from.steps[strip];
     typename E::WideOperand held[N_TILES];
     AM_UNROLL for (int n = 0; n < N_TILES; ++n) {
       held[n].set(walker.state[n].value);
       E::begin();
-      E::template multiply<true>(y.value, n == 0, held[n], c[n]);
+      E::template multiply<true>(y.value, n == 0, held[n], from.c[n]);
       E::end();
     }
-    x.template read<true>(*x_tile);
-    walker.advance(weighted<E>(x, step, weight), b, step);
+    // A carrier of a pair has too few registers to keep the first factor, or x, any longer.
+    if constexpr (STRIPS > 1) E::template await<1>();
+    typename E::Operand x;
+    x.template read<true>(from.x[strip]);
+    walker.advance(x, from.b, step);
     E::template await<N_TILES>();
     y.receive();
+    if constexpr (STRIPS > 1) x.template read<true>(from.x[strip]);
     walker.decay_and_skip(y, x, step);
-    y.template add_product<true>(x, mixing(k));
+    y.template add_product<true>(x, mixing(k)[min(strip, heads() - 1)]);
     E::template await<0>();
     y.receive();
     walker.receive_state();
-
-    // No other wave reads this one's 16 features of x.
-    x.set(y.value);
-    wave_barrier();
-    x.template write<true>(*x_tile);
-    walker.leave(row[k]);
   }
 
   const SsdForwardParams& p;
-  Walker<E, N_TILES> walker;
-  const Row row = walker.row;
-  const i32 first = segment_start(walker.segment.remainder),
-            end = segment_start(walker.segment.remainder + 1);
+  const Place<E> lead;
+  const u32 block;
+  const Row row = lead.row;
+  const i32 first = segment_start(lead.segment.remainder),
+            end = segment_start(lead.segment.remainder + 1);
 };
 
-template <class E, int N_TILES>
+template <class E, int N_TILES, int STRIPS>
 AM_DEVICE void relay(const SsdForwardParams& p, u32 block) {
-  Relay<E, N_TILES>(p, block).run();
+  Relay<E, N_TILES, STRIPS>(p, block).run();
 }
 
 }  // namespace am::ssd

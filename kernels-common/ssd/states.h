@@ -38,19 +38,15 @@ class States {
       enter(chunk, i);
       const bool keeps =
           p.keeps_all && (reverse ? has_after(p.kept, p.layout, chunk) : has_before(p.kept, chunk));
-      advance(keeps, chunk.slot, [&] { load(i + kDepth - 1, spare); });
+      await_copies<max(kDepth - 2, 0)>();
+      barrier();
+      split_copies<E>(
+          p.layout, 2, [&](int which) { return shared().stages[now] + which; },
+          [&](int which) { return p.tokens[2 * reverse + which].dtype; });
+      advance(factor(now), keeps, chunk.slot, [&] { load(i + kDepth - 1, spare); });
       leave(chunk, i);
-      if (kDepth == 1 || E::kFine || p.layout.table.present() || !p.layout.copyable) continue;
-      // A walk is as slow as its instructions are many, so the inner chunks of a plain row, which
-      // are whole and neither start nor end anything, have a loop of their own.
-      const i32 until = min(count - kDepth, p.keeps_all ? count : segment * segment_length - 1);
-      AM_NO_UNROLL while (i + 1 < until) {
-        ++i;
-        advance(p.keeps_all, row.index * row.count + index(i), [&] {
-          const i32 start = index(i + kDepth - 1) * E::kSize;
-          copy({start, start + E::kSize, kCarried, -1, 0, true, {}}, spare);
-          commit_copies();
-        });
+      if constexpr (kDepth > 2 && !E::kFine) {
+        if (!p.layout.table.present() && p.layout.copyable) hurry(i);
       }
     }
   }
@@ -126,33 +122,54 @@ class States {
     commit_copies();
   }
 
-  // Takes the state through the chunk in stage `now`. `refill` loads stage `spare` meanwhile.
-  template <class Refill>
-  AM_DEVICE void advance(bool keeps, i32 slot, Refill refill) {
-    await_copies<max(kDepth - 2, 0)>();
-    barrier();
-    const Stage& stage = shared().stages[now];
-    const Step* steps = shared().steps[now];
+  AM_DEVICE typename E::WideOperand factor(i32 stage) const {
+    const Step* steps = shared().steps[stage];
     typename E::Operand x;
-    x.template read<true>(stage[0]);
+    x.template read<true>(shared().stages[stage][0]);
     // One field or another of each step, without a choice for each.
     const float* const fields = !reverse ? &steps->weight : E::kFine ? &steps->log : &steps->extra;
-    const auto left =
-        weighted<E>(x, reinterpret_cast<const Field*>(fields), [&](const Field& field) {
-          return E::kFine && reverse ? exp2_fast(field.value) : field.value;
-        });
-    if (keeps) {
-      typename E::Operand rounded;
-      rounded.set(state.value);
-      rounded.write(shared().outgoing);
-    }
-    state.scale(chunk_decay<E>(steps));
-    state.template add_product<false>(left, stage[1]);
-    if constexpr (kDepth > 1) refill();
+    return weighted<E>(x, reinterpret_cast<const Field*>(fields), [&](const Field& field) {
+      return E::kFine && reverse ? exp2_fast(field.value) : field.value;
+    });
+  }
+
+  AM_DEVICE i32 next_stage() const { return now + 1 == kDepth ? 0 : now + 1; }
+
+  // Takes the state through the chunk in stage `now`. `refill` loads stage `spare` meanwhile.
+  template <class Refill>
+  AM_DEVICE void advance(const typename E::WideOperand& left, bool keeps, i32 slot, Refill refill) {
+    if (keeps) shared().outgoing.put(state.value);
+    if constexpr (E::kDrifts) refill();
+    update<E, 1>(&state, left, shared().stages[now] + 1, shared().steps[now]);
+    if constexpr (kDepth > 1 && !E::kDrifts) refill();
     if (keeps) keep(slot);
-    spare = now, now = now + 1 == kDepth ? 0 : now + 1;
+    spare = now, now = next_stage();
     E::template await<0>();
     state.receive();
+  }
+
+  // A walk is as slow as its instructions are many, so the inner chunks of a plain row, which are
+  // whole and neither start nor end anything, have a loop of their own. It takes those after chunk
+  // `i` in pairs, and makes each one's factor during the product of the one before.
+  AM_DEVICE void hurry(i32& i) {
+    const i32 until = min(count - kDepth, p.keeps_all ? count : segment * segment_length - 1);
+    if (i + 2 >= until) return;
+    await_copies<kDepth - 2>();
+    barrier();
+    typename E::WideOperand lefts[2] = {factor(now)};
+    AM_NO_UNROLL do {
+      AM_UNROLL for (int turn = 0; turn < 2; ++turn) {
+        ++i;
+        await_copies<kDepth - 3>();
+        barrier();
+        advance(lefts[turn], p.keeps_all, row.index * row.count + index(i), [&] {
+          lefts[1 - turn] = factor(next_stage());
+          const i32 start = index(i + kDepth - 1) * E::kSize;
+          copy({start, start + E::kSize, kCarried, -1, 0, true, {}}, spare);
+          commit_copies();
+        });
+      }
+    } while (i + 2 < until);
   }
 
   // Makes the state that on the near side of the chunk.

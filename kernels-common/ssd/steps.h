@@ -2,6 +2,7 @@
 #pragma once
 
 #include "elements.h"
+#include "gate.h"
 #include "schedule.h"
 
 namespace am::ssd {

@@ -1,4 +1,4 @@
-// The two terms of a chunk's update of the state: state * `chunk_decay` + `weighted` x^T B.
+// A chunk's update of the state: state * decay of the chunk + `weighted` x^T B.
 #pragma once
 
 #include "chunks.h"
@@ -17,9 +17,24 @@ AM_DEVICE typename E::WideOperand weighted(const typename E::Operand& x, const S
   return wide;
 }
 
-template <class E>
-AM_DEVICE float chunk_decay(const Step* steps) {
-  return steps[E::kSize - 1].template from_start<E::kFine>();
+// Starts one group of products for each of the COUNT tiles.
+template <class E, int COUNT>
+AM_DEVICE void update(Sums<E>* state, const typename E::WideOperand& left,
+                      const typename E::Tile* b, const Step* steps) {
+  const float decay = steps[E::kSize - 1].template from_start<E::kFine>();
+  if constexpr (E::kDrifts) {
+    AM_UNROLL for (int n = 0; n < COUNT; ++n) {
+      Sums<E> added;
+      added.template set_products<false>(&left, b + n);
+      E::template await<0>();
+      added.receive();
+      AM_UNROLL for (int i = 0; i < E::kValues; ++i) state[n][i] =
+          fma(state[n][i], decay, added[i]);
+    }
+  } else {
+    AM_UNROLL for (int n = 0; n < COUNT; ++n) state[n].scale(decay);
+    AM_UNROLL for (int n = 0; n < COUNT; ++n) state[n].template add_product<false>(left, b[n]);
+  }
 }
 
 }  // namespace am::ssd

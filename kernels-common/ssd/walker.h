@@ -1,5 +1,5 @@
-// What both schedules of the forward pass share. A block walks one segment of a row for a tile of
-// one head's features, with N_TILES tiles of the state in its registers.
+// What both schedules of the forward pass share. A team walks its `Place` with N_TILES tiles of the
+// state in its registers.
 //
 // It works on the transposed output, features by tokens, so that the state is a left factor and
 // never leaves the registers:
@@ -10,65 +10,45 @@
 #pragma once
 
 #include "fragments.h"
-#include "tiles.h"
+#include "place.h"
 #include "update.h"
 
 namespace am::ssd {
 
 // Turns C B^T into M.
 template <class E>
-AM_DEVICE void mix(Sums<E>& scores, const Step* step, typename E::WideTile& mixing) {
+AM_DEVICE void mix(const Sums<E>& scores, const Step* step, typename E::WideTile& mixing) {
   Step rows[E::kRows];
   i32 reach[E::kRows];
   AM_UNROLL for (int r = 0; r < E::kRows; ++r)
     rows[r] = step[E::row(r)], reach[r] = afresh(E::row(r) - E::column(0));
+  float values[E::kValues];
   each_by_column<E>(step, [&](int i, const Step& earlier) {
     const int r = E::slot(i);
-    scores[i] *= earlier.size * causal_decay(rows[r].template log_since<E::kFine>(earlier),
-                                             E::column_step(i) <= reach[r]);
+    values[i] =
+        scores[i] * (earlier.size * causal_decay(rows[r].template log_since<E::kFine>(earlier),
+                                                 E::column_step(i) <= reach[r]));
   });
-  typename E::WideOperand wide;
-  wide.set(scores.value);
-  wide.write(mixing);
+  mixing.put(values);
 }
 
 template <class E, int N_TILES>
-struct Walker {
-  // A chunk's tiles: x, then those of B, then those of C.
-  static constexpr int kTiles = 1 + 2 * N_TILES;
+struct Walker : Place<E> {
+  using Place<E>::Place, Place<E>::p, Place<E>::head, Place<E>::segment, Place<E>::row,
+      Place<E>::feature;
 
-  const SsdForwardParams& p;
-  const Division tile, head, segment;
-  const Row row;
   Sums<E> state[N_TILES];
-  // D for each of the thread's features, unless `emit` applies it.
+  // D for each of the thread's features.
   float skips[E::kRows] = {};
 
-  AM_DEVICE Walker(const SsdForwardParams& p, u32 block)
-      : p(p),
-        tile(divide(block, p.p_tiles)),
-        head(divide(tile.quotient, p.heads)),
-        segment(divide(head.quotient, p.segments)),
-        row{p.layout, i32(segment.quotient)} {}
-
-  AM_DEVICE i32 feature() const { return tile.remainder * E::kSize; }
-
-  AM_DEVICE Source source(int i) const {
-    if (i == 0) return {p.tokens[0], row.index, i32(head.remainder), feature(), p.layout.headdim};
-    const i32 group = divide(head.remainder, p.layout.group_heads).quotient;
-    return {p.tokens[1 + (i - 1) / N_TILES], row.index, group,
-            p.first_state + (i - 1) % N_TILES * E::kSize, p.layout.dstate};
-  }
-
   AM_DEVICE void load_skips() {
-    if (E::kFine || !p.emit.d.present() || !p.is_plain) return;
-    const View<4>& d = p.emit.d;
+    if (!p.d.present()) return;
     const i32 first = feature() + afresh(E::row(0));
     u32 words[E::kRows] = {};
-    // A thread's rows are 8 apart.
-    fetch_elements<E::kRows>(words, d, d.offset(0, 0, head.remainder, first), 8 * d.stride[3],
-                             bits_within(first, 3, E::kRows, 0, p.layout.headdim));
-    widen_elements<E::kRows>(skips, d.dtype, words);
+    fetch_elements<E::kRows>(
+        words, p.d, p.d.offset(head.remainder, first), E::kRowsApart * p.d.stride[1],
+        bits_within(first, E::kRowsApart == 8 ? 3 : 0, E::kRows, 0, p.layout.headdim));
+    widen_elements<E::kRows>(skips, p.d.dtype, words);
   }
 
   // Makes the state that before `chunk`, which restarts it or else is the segment's first.
@@ -83,11 +63,11 @@ struct Walker {
     }
   }
 
-  // Starts taking the state through a chunk. `left` is its `weighted` x.
-  AM_DEVICE void advance(const typename E::WideOperand& left, const typename E::Tile* b,
+  // Starts taking the state through a chunk.
+  AM_DEVICE void advance(const typename E::Operand& x, const typename E::Tile* b,
                          const Step* step) {
-    AM_UNROLL for (int n = 0; n < N_TILES; ++n) state[n].scale(chunk_decay<E>(step));
-    AM_UNROLL for (int n = 0; n < N_TILES; ++n) state[n].template add_product<false>(left, b[n]);
+    update<E, N_TILES>(state, weighted<E>(x, step, [](const Step& at) { return at.weight; }), b,
+                       step);
   }
 
   AM_DEVICE void receive_state() {

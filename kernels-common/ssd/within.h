@@ -42,12 +42,6 @@ struct Within {
     if (p.dd.present()) add_skip_sums(strip);
   }
 
-  static AM_DEVICE void hand_over(const Sums<E>* held, typename E::WideTile& to) {
-    typename E::WideOperand k;
-    k.set(held[0].value);
-    k.write(to);
-  }
-
  private:
   struct Paths {
     // (B C^T) * L.
@@ -144,9 +138,7 @@ struct Within {
     const SsdBackwardParams& p = strip.p;
     if (!p.is_last) return store_sums(p.carry, patch(strip, p.carry, strip.chunk.length()), dx);
     auto& tile = *shared_memory<typename E::Tile>();
-    typename E::Operand rounded;
-    rounded.set(dx.value);
-    rounded.write(tile);
+    tile.put(dx.value);
     wave_barrier();
     constexpr u32 kRuns = E::kSize / 8, kRowsAtOnce = kWave / kRuns;
     const u32 lane = afresh(thread_index()) & (kWave - 1), column = lane % kRuns * 8;

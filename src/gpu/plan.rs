@@ -10,12 +10,21 @@ pub enum Matrix {
     None,
     /// NVIDIA `mma`, from sm_80.
     Mma,
+    /// Those, and Hopper's `wgmma`, whose teams of waves can trade registers.
+    Wgmma,
     /// CDNA.
     Mfma,
     /// RDNA 3.
     Wmma11,
     /// RDNA 4.
     Wmma12,
+}
+
+impl Matrix {
+    /// Whether there is `mma`, and with it asynchronous copies.
+    pub const fn has_mma(self) -> bool {
+        matches!(self, Self::Mma | Self::Wgmma)
+    }
 }
 
 /// All that a plan may know of a GPU.

@@ -48,7 +48,7 @@ pub static TARGETS: &[Target] = &[
     nvidia("sm_70", "turing", Matrix::None),
     nvidia("sm_75", "turing", Matrix::None),
     nvidia("sm_80", "ampere", Matrix::Mma),
-    nvidia("sm_90", "hopper", Matrix::Mma),
+    nvidia("sm_90", "hopper", Matrix::Wgmma),
     nvidia("sm_100", "blackwell", Matrix::Mma),
     // NVRTC 12.9 crashes on the selective scan for sm_120, so those cards get compute_80.
     nvidia("compute_50", "ptx", Matrix::None),

@@ -1,6 +1,6 @@
 //! The kernel instances that ship, grouped into translation units.
 
-use super::{Field, Matrix};
+use super::{Device, Field, Matrix};
 
 /// One compiled instance of a kernel.
 #[derive(Debug)]
@@ -41,6 +41,10 @@ impl Kernel {
     /// Builds the instance only where `built_for(wave, matrix)` holds.
     pub const fn only(self, built_for: fn(u32, Matrix) -> bool) -> Self {
         Self { built_for, ..self }
+    }
+
+    pub fn is_on(&self, device: &Device) -> bool {
+        (self.built_for)(device.wave, device.matrix)
     }
 }
 

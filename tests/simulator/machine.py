@@ -107,7 +107,8 @@ class Machine:
         if unit is None:
             raise BuildError(f"a plan asked for {name}, which is not built for {card}")
         source = unit.only(f"^{name}$").source
-        library = self.compiler.compile(source, hardware.wave_width(card), unit.target.matrix)
+        matrix = unit.target.matrix.replace("wgmma", "mma")
+        library = self.compiler.compile(source, hardware.wave_width(card), matrix)
         return kernel_address(library, name)
 
 

@@ -60,12 +60,12 @@ class Simulation:
         """Every case is dealt one card, and an eighth of those that are not tiny get to run on it.
 
         Tiny cases also run on one card of each wave width, and the chunk scan's, which depend on
-        the matrix units, on them all. The dense scan's kernels are NVIDIA's alone.
+        the matrix units, on them all. Two files are about kernels that are NVIDIA's alone.
         """
         card, cards = _card_of(item), [card for card in self.cards if card != CPU]
         if card in (None, CPU):
             return True
-        if item.path.name == "test_scan_dense.py":
+        if item.path.name in ("test_scan_dense.py", "test_ssd_plans.py"):
             return card.startswith("sm_")
         turn, dealt = divmod(zlib.crc32(item.nodeid.replace(card, "").encode()), len(cards))
         if item.get_closest_marker("tiny"):

@@ -51,25 +51,6 @@ AM_DEVICE void mma(float* d, const u32* a, u32 b0, u32 b1) {
   accumulate(d, sim::gather(widened<DTYPE, 8, 4>(a, b)).slots, sim::lane());
 }
 
-// "Matrix Fragments for mma.m16n8k8", of which TF32 has the first 19 bits.
-#define AM_MATRIX_TF32
-AM_SIM_UNCHECKED void accumulate_tf32(float* d, const sim::Slot* slots, int lane) {
-  using All = Operands<4, 2>;
-  for (int c = 0; c < 4; ++c) {
-    const int row = lane / 4 + c / 2 * 8, column = lane % 4 * 2 + c % 2;
-    for (int k = 0; k < 8; ++k) {
-      d[c] += AM_LANE(row % 8 * 4 + k % 4).a[k / 4 * 2 + row / 8] *
-              AM_LANE(column * 4 + k % 4).b[k / 4];
-    }
-  }
-}
-
-AM_DEVICE void mma_tf32(float* d, const u32* a, u32 b0, u32 b1) {
-  const auto cut = [](u32 bits) { return __builtin_bit_cast(float, bits & 0xffffe000u); };
-  const Operands<4, 2> own = {{cut(a[0]), cut(a[1]), cut(a[2]), cut(a[3])}, {cut(b0), cut(b1)}};
-  accumulate_tf32(d, sim::gather(own).slots, sim::lane());
-}
-
 template <bool TRANSPOSED>
 AM_DEVICE void load_matrices(u32* words, const u16* row) {
   const auto rows = sim::gather(load_packed<8>(row));

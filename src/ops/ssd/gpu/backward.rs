@@ -3,7 +3,7 @@
 use super::engine::{
     BACKWARD_UNIT, Engine, FORWARD_UNIT, RECORD, copies_in_background, is_in_runs,
 };
-use super::forward::{float_tokens, states, walks};
+use super::forward::{float_tokens, forward, states};
 use super::params::{SsdBackwardParams, SsdKept, SsdStatesParams};
 use super::steps::{Fill, Steps};
 use crate::error::Result;
@@ -12,7 +12,8 @@ use crate::ops::reduce::{Partials, reduce};
 use crate::ops::ssd::{Backward, Forward, Inputs};
 use crate::tensor::{DType, Tensor};
 
-/// Kept states may take this much memory, or twice what `x` does if that is more.
+/// Kept states may take this much memory, or if that is more, two bytes for each value of `x`: twice
+/// that if a state has over 64 columns.
 const KEPT_BYTES: usize = 32 << 20;
 
 pub fn backward(
@@ -22,8 +23,7 @@ pub fn backward(
 ) -> Result<Vec<Launch>> {
     let inputs = &problem.inputs;
     let Inputs { batch, seqlen, nheads, headdim, ngroups, dstate, .. } = *inputs;
-    // A gated gradient is a computed value, which 16 bits would round.
-    let engine = Engine::for_dtype(inputs.z.map_or(inputs.x.dtype(), |_| DType::F32), device);
+    let engine = Engine::backward(inputs, device);
     let fills = [
         Fill { from: problem.dfinal_states, to: problem.dinitial_states, ..Fill::default() },
         Fill {
@@ -37,10 +37,12 @@ pub fn backward(
     let mut launches = Vec::new();
     let steps = Steps::plan(inputs, engine, ends, fills, scratch, &mut launches)?;
     let mut dy = problem.dout;
-    if let Some(dz) = problem.dz {
+    if let (Some(z), Some(dz)) = (inputs.z, problem.dz) {
         dy = float_tokens(inputs, scratch)?;
-        let again = Forward { inputs: *inputs, out: dz, final_states: None, ends: None };
-        launches.extend(walks(&again, Some([problem.dout, dy]), engine, &steps, device, scratch)?);
+        let inputs = Inputs { z: None, ..*inputs };
+        let ungated = Forward { inputs, out: dy, final_states: None, ends: None };
+        launches.extend(forward(&ungated, device, scratch)?);
+        launches.push(steps.gate([z, problem.dout, dy, dz])?);
     }
 
     let (n_tiles, p_tiles) = (engine.tiles(dstate), engine.tiles(headdim));
@@ -202,8 +204,8 @@ impl Kept {
         let (nheads, group_heads) = (inputs.nheads.max(1), (inputs.nheads / inputs.ngroups).max(1));
         let p_tiles = engine.tiles(inputs.headdim);
         let head_bytes = self.slots * p_tiles * engine.tiles(inputs.dstate) * 2 * engine.tile_bytes;
-        let x_bytes = inputs.x.shape().iter().product::<usize>() * inputs.x.dtype().size();
-        let room = KEPT_BYTES.max(2 * x_bytes);
+        let each = if inputs.dstate > 64 { 4 } else { 2 };
+        let room = KEPT_BYTES.max(each * inputs.x.shape().iter().product::<usize>());
         // Each tile of a state is walked in order, so a slab must have enough to fill the GPU.
         let walkers = inputs.batch.max(1) * 2 * p_tiles * engine.tiles(inputs.dstate);
         let filling = (device.compute_units as usize * 3 / 4).div_ceil(walkers);

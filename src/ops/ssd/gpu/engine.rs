@@ -2,28 +2,32 @@
 
 use super::params::{SsdBackwardParams, SsdForwardParams, SsdStatesParams};
 use crate::gpu::{Device, Kernel, Matrix, Unit};
+use crate::ops::ssd::Inputs;
 use crate::tensor::{DType, Tensor};
 
 /// The bytes of a `Step` or of a `Findings`.
 pub const RECORD: usize = 16;
+/// A tile of 64 by 64 values of 16 bits.
+const PLANE_BYTES: usize = 64 * 64 * 2;
+/// With fewer heads, a gradient that has one value a head is too often near zero by chance for 16
+/// bits' worth of digits to give it a small relative error.
+const LEAST_SPLIT_HEADS: usize = 8;
 
 pub struct Engine {
     /// The tokens of a chunk, and the side of a tile.
     pub size: usize,
     pub tile_bytes: usize,
     pub wide_bytes: usize,
-    /// The dtype that can be copied into a tile as it is.
-    copied: DType,
+    /// The dtype that can be copied into a tile, unless copies of any are split there.
+    copied: Option<DType>,
     pub states: Kernel,
-    /// The forward kernel that holds `most_n_tiles` tiles of the state, and that which holds one.
-    pub forward: Kernel,
-    pub narrow_forward: Option<Kernel>,
-    pub most_n_tiles: usize,
-    /// The forward kernels of two teams, for a state of one tile and of two.
-    pub relays: Option<[Kernel; 2]>,
-    backward: Kernel,
-    /// Two teams of four waves of 64 are a larger block, which on NVIDIA would cap the registers.
-    wave64_backward: Option<Kernel>,
+    /// The forward kernels that hold one tile of the state, and two.
+    forwards: [Option<Kernel>; 2],
+    /// The forward kernels of several teams: for one strip and for two, and then as `forwards`.
+    pub relays: Option<[[Kernel; 2]; 2]>,
+    /// For waves of 32 and of 64. Two teams of the latter are a larger block, which on NVIDIA would
+    /// cap the registers.
+    backwards: [Option<Kernel>; 2],
 }
 
 const fn has_matrix_units(_: u32, matrix: Matrix) -> bool {
@@ -32,23 +36,23 @@ const fn has_matrix_units(_: u32, matrix: Matrix) -> bool {
 
 /// RDNA's fragments are large, and two tiles of the state would not fit its registers.
 const fn holds_two_tiles(_: u32, matrix: Matrix) -> bool {
-    matches!(matrix, Matrix::Mma | Matrix::Mfma)
+    matrix.has_mma() || matches!(matrix, Matrix::Mfma)
 }
 
-const fn has_background_copies(_: u32, matrix: Matrix) -> bool {
-    matches!(matrix, Matrix::Mma)
+const fn has_mma(_: u32, matrix: Matrix) -> bool {
+    matrix.has_mma()
 }
 
-const fn has_tf32(_: u32, matrix: Matrix) -> bool {
-    matches!(matrix, Matrix::Mma)
+const fn trades_registers(_: u32, matrix: Matrix) -> bool {
+    matches!(matrix, Matrix::Wgmma)
 }
 
 macro_rules! kernel {
-    ($params:ty, $kind:literal, $suffix:expr, $engine:literal $(, $tiles:literal)?) => {
+    ($threads:literal, $params:ty, $kind:literal, $suffix:expr, $engine:literal $(, $more:literal)*) => {
         Kernel::new::<$params>(
             concat!("ssd_", $kind, "_", $suffix),
-            concat!("ssd::", $kind, "<ssd::", $engine, $(", ", $tiles,)? ">"),
-            256,
+            concat!("ssd::", $kind, "<ssd::", $engine, $(", ", $more,)* ">"),
+            $threads,
             1,
         )
     };
@@ -58,34 +62,75 @@ macro_rules! matrix_engine {
     ($suffix:literal, $engine:literal, $dtype:expr) => {
         Engine {
             size: 64,
-            tile_bytes: 64 * 64 * 2,
-            wide_bytes: 64 * 64 * 4,
-            copied: $dtype,
-            states: kernel!(SsdStatesParams, "states", $suffix, $engine).only(has_matrix_units),
-            forward: kernel!(SsdForwardParams, "forward", concat!($suffix, "_128"), $engine, 2)
-                .only(holds_two_tiles),
-            narrow_forward: Some(
-                kernel!(SsdForwardParams, "forward", concat!($suffix, "_64"), $engine, 1)
-                    .only(has_matrix_units),
-            ),
-            most_n_tiles: 2,
+            tile_bytes: PLANE_BYTES,
+            wide_bytes: 2 * PLANE_BYTES,
+            copied: Some($dtype),
+            states: kernel!(256, SsdStatesParams, "states", $suffix, $engine)
+                .only(has_matrix_units),
+            forwards: [
+                Some(
+                    kernel!(256, SsdForwardParams, "forward", concat!($suffix, "_64"), $engine, 1)
+                        .only(has_matrix_units),
+                ),
+                Some(
+                    kernel!(256, SsdForwardParams, "forward", concat!($suffix, "_128"), $engine, 2)
+                        .only(holds_two_tiles),
+                ),
+            ],
             relays: Some([
-                kernel!(SsdForwardParams, "relay", concat!($suffix, "_64"), $engine, 1)
-                    .only(has_background_copies),
-                kernel!(SsdForwardParams, "relay", concat!($suffix, "_128"), $engine, 2)
-                    .only(has_background_copies),
+                [
+                    kernel!(256, SsdForwardParams, "relay", concat!($suffix, "_64"), $engine, 1, 1)
+                        .only(has_mma),
+                    kernel!(
+                        256,
+                        SsdForwardParams,
+                        "relay",
+                        concat!($suffix, "_128"),
+                        $engine,
+                        2,
+                        1
+                    )
+                    .only(has_mma),
+                ],
+                [
+                    kernel!(
+                        384,
+                        SsdForwardParams,
+                        "relay",
+                        concat!($suffix, "_2x64"),
+                        $engine,
+                        1,
+                        2
+                    )
+                    .only(trades_registers),
+                    kernel!(
+                        384,
+                        SsdForwardParams,
+                        "relay",
+                        concat!($suffix, "_2x128"),
+                        $engine,
+                        2,
+                        2
+                    )
+                    .only(trades_registers),
+                ],
             ]),
-            backward: kernel!(SsdBackwardParams, "backward", $suffix, $engine)
-                .only(|wave, matrix| wave == 32 && has_matrix_units(wave, matrix)),
-            wave64_backward: Some(
-                Kernel::new::<SsdBackwardParams>(
-                    concat!("ssd_backward_", $suffix, "_wave64"),
-                    concat!("ssd::backward<ssd::", $engine, ">"),
-                    512,
-                    1,
-                )
-                .only(|wave, matrix| wave == 64 && has_matrix_units(wave, matrix)),
-            ),
+            backwards: [
+                Some(
+                    kernel!(256, SsdBackwardParams, "backward", $suffix, $engine)
+                        .only(|wave, matrix| wave == 32 && has_matrix_units(wave, matrix)),
+                ),
+                Some(
+                    kernel!(
+                        512,
+                        SsdBackwardParams,
+                        "backward",
+                        concat!($suffix, "_wave64"),
+                        $engine
+                    )
+                    .only(|wave, matrix| wave == 64 && has_matrix_units(wave, matrix)),
+                ),
+            ],
         }
     };
 }
@@ -96,91 +141,111 @@ static FMA: Engine = Engine {
     size: 32,
     tile_bytes: 32 * 32 * 4,
     wide_bytes: 32 * 32 * 4,
-    copied: DType::F32,
-    states: kernel!(SsdStatesParams, "states", "fma", "Fma"),
-    forward: kernel!(SsdForwardParams, "forward", "fma", "Fma", 2),
-    narrow_forward: None,
-    most_n_tiles: 2,
+    copied: Some(DType::F32),
+    states: kernel!(256, SsdStatesParams, "states", "fma", "Fma"),
+    forwards: [None, Some(kernel!(256, SsdForwardParams, "forward", "fma", "Fma", 2))],
     relays: None,
-    backward: kernel!(SsdBackwardParams, "backward", "fma", "Fma"),
-    wave64_backward: None,
+    backwards: [Some(kernel!(256, SsdBackwardParams, "backward", "fma", "Fma")), None],
 };
 
-static TF32: Engine = Engine {
+/// For float32 outputs. With one tile of the state, two blocks fit a unit of an H100.
+static THIRDS: Engine = Engine {
     size: 64,
-    tile_bytes: 64 * 64 * 4,
-    wide_bytes: 64 * 64 * 4,
-    copied: DType::F32,
-    states: kernel!(SsdStatesParams, "states", "tf32", "Tf32").only(has_tf32),
-    forward: kernel!(SsdForwardParams, "forward", "tf32_128", "Tf32", 2).only(has_tf32),
-    narrow_forward: Some(kernel!(SsdForwardParams, "forward", "tf32_64", "Tf32", 1).only(has_tf32)),
-    most_n_tiles: 2,
+    tile_bytes: 3 * PLANE_BYTES,
+    wide_bytes: 3 * PLANE_BYTES,
+    copied: None,
+    states: kernel!(256, SsdStatesParams, "states", "thirds", "Thirds").only(has_mma),
+    forwards: [
+        Some(kernel!(256, SsdForwardParams, "forward", "thirds", "Thirds", 1).only(has_mma)),
+        None,
+    ],
     relays: None,
-    backward: kernel!(SsdBackwardParams, "backward", "tf32", "Tf32").only(has_tf32),
-    wave64_backward: None,
+    backwards: [None, None],
 };
+
+/// For float32 gradients.
+static HALVES: Engine = Engine {
+    size: 64,
+    tile_bytes: 2 * PLANE_BYTES,
+    wide_bytes: 2 * PLANE_BYTES,
+    copied: None,
+    states: kernel!(256, SsdStatesParams, "states", "halves", "Halves").only(has_mma),
+    forwards: [None, None],
+    relays: None,
+    backwards: [
+        Some(kernel!(256, SsdBackwardParams, "backward", "halves", "Halves").only(has_mma)),
+        None,
+    ],
+};
+
+const fn of(kernel: &Option<Kernel>) -> &Kernel {
+    kernel.as_ref().unwrap()
+}
 
 pub static FORWARD_UNIT: Unit = Unit {
     name: "ssd_forward",
     header: "ssd/forward.h",
     kernels: &[
         &BF16.states,
-        &BF16.forward,
-        BF16.narrow_forward.as_ref().unwrap(),
+        of(&BF16.forwards[0]),
+        of(&BF16.forwards[1]),
         &F16.states,
-        &F16.forward,
-        F16.narrow_forward.as_ref().unwrap(),
-        &TF32.states,
-        &TF32.forward,
-        TF32.narrow_forward.as_ref().unwrap(),
+        of(&F16.forwards[0]),
+        of(&F16.forwards[1]),
+        &HALVES.states,
+        &THIRDS.states,
+        of(&THIRDS.forwards[0]),
         &FMA.states,
-        &FMA.forward,
+        of(&FMA.forwards[1]),
     ],
 };
 
 pub static RELAY_UNIT: Unit = Unit {
     name: "ssd_relay",
     header: "ssd/relay.h",
-    kernels: &[
-        &BF16.relays.as_ref().unwrap()[0],
-        &BF16.relays.as_ref().unwrap()[1],
-        &F16.relays.as_ref().unwrap()[0],
-        &F16.relays.as_ref().unwrap()[1],
-    ],
+    kernels: &{
+        let [[a, b], [c, d]] = BF16.relays.as_ref().unwrap();
+        let [[e, f], [g, h]] = F16.relays.as_ref().unwrap();
+        [a, b, c, d, e, f, g, h]
+    },
 };
 
 pub static BACKWARD_UNIT: Unit = Unit {
     name: "ssd_backward",
     header: "ssd/backward.h",
     kernels: &[
-        &BF16.backward,
-        BF16.wave64_backward.as_ref().unwrap(),
-        &F16.backward,
-        F16.wave64_backward.as_ref().unwrap(),
-        &TF32.backward,
-        &FMA.backward,
+        of(&BF16.backwards[0]),
+        of(&BF16.backwards[1]),
+        of(&F16.backwards[0]),
+        of(&F16.backwards[1]),
+        of(&HALVES.backwards[0]),
+        of(&FMA.backwards[0]),
     ],
 };
 
 impl Engine {
     /// The engine whose operands hold values of `dtype` exactly.
-    pub fn for_dtype(dtype: DType, device: &Device) -> &'static Self {
+    pub fn forward(dtype: DType, device: &Device) -> &'static Self {
         match dtype {
             DType::BF16 if device.matrix != Matrix::None => &BF16,
             DType::F16 if device.matrix != Matrix::None => &F16,
-            // Cards with less shared memory than its backward kernel needs also have slow TF32.
-            _ if has_tf32(device.wave, device.matrix)
-                && device.shared_per_block >= 8 * TF32.tile_bytes =>
-            {
-                &TF32
-            }
+            _ if splits_inputs(device) => &THIRDS,
             _ => &FMA,
         }
     }
 
-    /// Whether a tile holds float32 values.
+    pub fn backward(inputs: &Inputs, device: &Device) -> &'static Self {
+        // A gated gradient is a computed value, which 16 bits would round.
+        match inputs.z.map_or(inputs.x.dtype(), |_| DType::F32) {
+            DType::F32 if splits_inputs(device) && inputs.nheads >= LEAST_SPLIT_HEADS => &HALVES,
+            DType::F32 => &FMA,
+            dtype => Self::forward(dtype, device),
+        }
+    }
+
+    /// Whether a tile holds more than 16 bits of a value.
     pub fn is_fine(&self) -> bool {
-        self.copied == DType::F32
+        self.copied.is_none_or(|dtype| dtype == DType::F32)
     }
 
     /// A wave takes 16 rows of a tile.
@@ -194,22 +259,23 @@ impl Engine {
     }
 
     pub fn can_copy(&self, tensor: &Tensor) -> bool {
-        let fits = |stride: &isize| stride.unsigned_abs() < 1 << 29;
-        tensor.dtype() == self.copied && is_in_runs(tensor) && tensor.strides().iter().all(fits)
+        self.copied.is_none_or(|dtype| dtype == tensor.dtype()) && is_near_and_in_runs(tensor)
     }
 
     /// The forward kernel for a state of `n_tiles`, and how many of them it takes.
     pub fn forward_for(&'static self, n_tiles: usize, device: &Device) -> (&'static Kernel, usize) {
-        match &self.narrow_forward {
-            Some(narrow) if n_tiles == 1 || !holds_two_tiles(device.wave, device.matrix) => {
-                (narrow, 1)
-            }
-            _ => (&self.forward, self.most_n_tiles),
+        match &self.forwards {
+            [Some(narrow), Some(wide)] if n_tiles == 1 || !wide.is_on(device) => (narrow, 1),
+            [_, Some(wide)] => (wide, 2),
+            [narrow, None] => (of(narrow), 1),
         }
     }
 
     pub fn backward_for(&'static self, device: &Device) -> &'static Kernel {
-        self.wave64_backward.as_ref().filter(|_| device.wave == 64).unwrap_or(&self.backward)
+        match &self.backwards {
+            [_, Some(wave64)] if device.wave == 64 => wave64,
+            [any, _] => of(any),
+        }
     }
 
     /// The shared memory of `States` in states.h.
@@ -226,7 +292,17 @@ pub fn is_in_runs(tensor: &Tensor) -> bool {
     !tensor.is_empty() && tensor.is_aligned_along(3, 16) && bytes.is_multiple_of(16)
 }
 
+/// Whether its strides also fit 32 bits, in bytes.
+pub fn is_near_and_in_runs(tensor: &Tensor) -> bool {
+    is_in_runs(tensor) && tensor.strides().iter().all(|stride| stride.unsigned_abs() < 1 << 29)
+}
+
+/// Whether the card has the matrix units and the shared memory for inputs in several parts.
+fn splits_inputs(device: &Device) -> bool {
+    device.matrix.has_mma() && device.shared_per_block >= THIRDS.states_bytes(device)
+}
+
 /// `kAsyncCopies` in device code.
 pub fn copies_in_background(device: &Device) -> bool {
-    has_background_copies(device.wave, device.matrix)
+    device.matrix.has_mma()
 }

@@ -1,7 +1,7 @@
 //! The forward plan.
 
-use super::engine::{Engine, FORWARD_UNIT, is_in_runs};
-use super::params::{SsdEmit, SsdForwardParams, SsdKept, SsdStatesParams};
+use super::engine::{Engine, FORWARD_UNIT, is_in_runs, is_near_and_in_runs};
+use super::params::{SsdForwardParams, SsdKept, SsdStatesParams};
 use super::steps::{Fill, Steps};
 use super::walk::Walk;
 use crate::error::Result;
@@ -15,7 +15,7 @@ pub fn forward(
     scratch: &mut dyn Scratch,
 ) -> Result<Vec<Launch>> {
     let Forward { inputs, ends, .. } = problem;
-    let engine = Engine::for_dtype(inputs.x.dtype(), device);
+    let engine = Engine::forward(inputs.x.dtype(), device);
     let unless_walked = Fill { only_empty: true, ..Fill::default() };
     let rows = Fill { from: inputs.initial_states, to: problem.final_states, ..unless_walked };
     let ranges = ends.map_or(unless_walked, |ends| Fill {
@@ -28,7 +28,7 @@ pub fn forward(
     let mut launches = Vec::new();
     let offsets = ends.map(|ends| ends.offsets);
     let steps = Steps::plan(inputs, engine, offsets, [rows, ranges], scratch, &mut launches)?;
-    launches.extend(walks(problem, None, engine, &steps, device, scratch)?);
+    launches.extend(walks(problem, engine, &steps, device, scratch)?);
     Ok(launches)
 }
 
@@ -71,11 +71,9 @@ pub fn states(
     })
 }
 
-/// The launches after the steps'. With `gate`, which is the output's gradient and room for that of
-/// the ungated output, the result is the gradient of `z`.
-pub fn walks(
+/// The launches after the steps'.
+fn walks(
     problem: &Forward,
-    gate: Option<[Tensor; 2]>,
     engine: &'static Engine,
     steps: &Steps,
     device: &Device,
@@ -88,7 +86,7 @@ pub fn walks(
     let passes = n_tiles.div_ceil(held);
     let tokens = [inputs.x, inputs.b, inputs.c];
     let layout = steps.layout_for(engine, &tokens);
-    let is_plain = !engine.is_fine() && passes == 1 && inputs.z.is_none() && is_in_runs(out);
+    let is_plain = is_near_and_in_runs(out) && inputs.z.as_ref().is_none_or(is_in_runs);
     let walk = Walk::choose(inputs, engine, steps.turns, layout.copyable, is_plain, device);
     let segments = walk.segments;
 
@@ -115,16 +113,10 @@ pub fn walks(
     let mut params = SsdForwardParams {
         layout,
         tokens: Array(tokens.map(View::from)),
-        emit: SsdEmit {
-            out: (*out).into(),
-            carry: (passes > 1).then(|| float_tokens(inputs, scratch)).transpose()?.into(),
-            d: inputs.d.map(|d| d.unsqueeze(0).unsqueeze(0)).into(),
-            z: inputs.z.into(),
-            dout: gate.map(|[dout, _]| dout).into(),
-            dungated: gate.map(|[_, dungated]| dungated).into(),
-            is_first: true,
-            is_last: true,
-        },
+        out: None.into(),
+        earlier: None.into(),
+        z: None.into(),
+        d: None.into(),
         given: inputs.given_states().into(),
         resumed: resumed.into(),
         final_states: problem.final_states.into(),
@@ -139,9 +131,15 @@ pub fn walks(
         taper: walk.taper.unwrap_or_default(),
         is_plain,
     };
+    let sums_in_place = passes == 1 || out.dtype() == DType::F32 && is_in_runs(out);
+    let sums = if sums_in_place { *out } else { float_tokens(inputs, scratch)? };
     for pass in 0..passes {
+        let is_last = pass + 1 == passes;
         params.first_state = (pass * held * engine.size) as i32;
-        (params.emit.is_first, params.emit.is_last) = (pass == 0, pass + 1 == passes);
+        params.out = if is_last { *out } else { sums }.into();
+        params.earlier = (pass > 0).then_some(sums).into();
+        params.z = inputs.z.filter(|_| is_last).into();
+        params.d = inputs.d.filter(|_| is_last).into();
         launches.push(walk.launch(&params)?);
     }
     Ok(launches)

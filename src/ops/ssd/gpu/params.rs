@@ -24,22 +24,6 @@ kernel_params! {
 }
 
 kernel_params! {
-    /// See emit.h.
-    pub struct SsdEmit {
-        out: View<4>,
-        carry: View<4>,
-        /// (1, 1, nheads, headdim).
-        d: View<4>,
-        z: View<4>,
-        /// With these, `out` gets the gradient of `z`, and `dungated` that of what it gates.
-        dout: View<4>,
-        dungated: View<4>,
-        is_first: bool,
-        is_last: bool,
-    }
-}
-
-kernel_params! {
     /// See kept.h.
     pub struct SsdKept {
         /// (slots, strips, state tiles, before or after, a tile's words).
@@ -78,7 +62,11 @@ kernel_params! {
         layout: SsdLayout,
         /// `x`, `B` and `C`.
         tokens: Array<View<4>, 3>,
-        emit: SsdEmit,
+        /// See output.h. `earlier` is the sum over the slices of the state before this launch's.
+        out: View<4>,
+        earlier: View<4>,
+        z: View<4>,
+        d: View<2>,
         given: View<4>,
         /// The state at which each segment but the first starts.
         resumed: View<4>,
@@ -93,7 +81,7 @@ kernel_params! {
         stages: i32,
         /// See relay.h.
         taper: f32,
-        /// Whether the output is aligned, ungated and made by this launch alone.
+        /// Whether `out` and `z` are made of aligned runs.
         is_plain: bool,
     }
 }

@@ -1,4 +1,4 @@
-//! The launches that work on scalars: the schedule and the steps first, and `ddt` last.
+//! The launches without products: the schedule, the steps, the gate's gradients and `ddt`.
 
 use super::engine::{Engine, RECORD};
 use super::params::SsdLayout;
@@ -82,6 +82,21 @@ kernel_params! {
     }
 }
 
+kernel_params! {
+    struct SsdGateParams {
+        layout: SsdLayout,
+        z: View<4>,
+        dout: View<4>,
+        ungated: View<4>,
+        dz: View<4>,
+        heads: Divisor,
+        turns: Divisor,
+        /// The runs of eight in a head's features.
+        runs: Divisor,
+    }
+}
+
+static GATE: Kernel = Kernel::new::<SsdGateParams>("ssd_gate", "ssd::gate", THREADS as u32, 4);
 static SCHEDULE: Kernel =
     Kernel::new::<SsdScheduleParams>("ssd_schedule", "ssd::schedule", SCHEDULE_THREADS as u32, 1);
 static PREPARE: Kernel =
@@ -89,8 +104,11 @@ static PREPARE: Kernel =
 static FINISH: Kernel =
     Kernel::new::<SsdFinishParams>("ssd_finish", "ssd::finish", THREADS as u32, 4);
 
-pub static UNIT: Unit =
-    Unit { name: "ssd_steps", header: "ssd/steps.h", kernels: &[&SCHEDULE, &PREPARE, &FINISH] };
+pub static UNIT: Unit = Unit {
+    name: "ssd_steps",
+    header: "ssd/steps.h",
+    kernels: &[&SCHEDULE, &PREPARE, &GATE, &FINISH],
+};
 
 /// States that no chunk may write: an empty row or range passes `from` on, and the others get zero.
 #[derive(Clone, Copy, Default)]
@@ -209,6 +227,23 @@ impl Steps {
     /// The layout for a launch that reads these tensors of tokens.
     pub fn layout_for(&self, engine: &Engine, tokens: &[Tensor]) -> SsdLayout {
         SsdLayout { copyable: tokens.iter().all(|tensor| engine.can_copy(tensor)), ..self.layout }
+    }
+
+    /// The launch that fills `dz`, and turns the `ungated` output into its gradient.
+    pub fn gate(&self, [z, dout, ungated, dz]: [Tensor; 4]) -> Result<Launch> {
+        let [batch, _, nheads, headdim] = [0, 1, 2, 3].map(|axis| z.shape()[axis]);
+        let params = SsdGateParams {
+            layout: self.layout,
+            z: z.into(),
+            dout: dout.into(),
+            ungated: ungated.into(),
+            dz: dz.into(),
+            heads: Divisor::new("nheads", nheads.max(1))?,
+            turns: self.params.turns,
+            runs: Divisor::new("headdim", headdim.div_ceil(8).max(1))?,
+        };
+        let blocks = if z.is_empty() { 0 } else { batch * self.turns * nheads };
+        Launch::new(&UNIT, &GATE, blocks, THREADS, 0, &params)
     }
 
     /// The launch that turns `findings` into `ddt` and the partial `sums`.

@@ -8,12 +8,11 @@ use crate::gpu::{Device, Kernel, Launch, Unit};
 use crate::ops::ssd::Inputs;
 
 const MOST_SEGMENTS: usize = 64;
-/// `kStages` in relay.h.
-const RELAY_STAGES: usize = 4;
-/// The shortest rows for which blocks of a relay are worth queueing.
-const RELAY_CHUNKS: usize = 32;
+/// For one strip and for two: the shortest rows for which blocks of a relay are worth queueing, as
+/// nothing hides their start, and the time of a chunk.
+const RELAYS: [(usize, f64); 2] = [(32, 1.0), (4, 1.55)];
 /// The share of a relay's time for a chunk that the state alone takes.
-const STATE_ALONE: f64 = 0.4;
+const STATE_ALONE: f64 = 0.37;
 
 pub struct Walk {
     unit: &'static Unit,
@@ -23,7 +22,7 @@ pub struct Walk {
     shared: usize,
     pub stages: usize,
     pub segments: usize,
-    /// For a relay, whose segments find their own first states.
+    /// For a relay whose segments find their own first states.
     pub taper: Option<f32>,
     time: f64,
 }
@@ -35,6 +34,8 @@ struct Rows<'a> {
     /// The blocks of one segment, and the tiles of the state that each has.
     walkers: usize,
     n_tiles: usize,
+    /// The strips of a group.
+    group_strips: usize,
     chunks: usize,
     /// The sequences in a row, if that is known.
     runs: Option<usize>,
@@ -55,16 +56,20 @@ impl Walk {
             device,
             walkers: inputs.batch * inputs.nheads * engine.tiles(inputs.headdim),
             n_tiles: engine.tiles(inputs.dstate),
+            group_strips: inputs.nheads / inputs.ngroups * engine.tiles(inputs.headdim),
             chunks,
             runs: (inputs.seq_idx.is_none() || runs > 1).then_some(runs.max(1)),
         };
         let overlaps = copyable && copies_in_background(device) && !engine.is_fine();
         let counts = 1..=chunks.min(MOST_SEGMENTS);
         let quickest = |a: &Self, b: &Self| a.time.total_cmp(&b.time);
-        // A relay fills a unit, so nothing hides the start of its blocks.
-        let suits_relay = overlaps && is_plain && (rows.depth(1) <= 1 || chunks >= RELAY_CHUNKS);
-        let relays = counts.clone().filter(|_| suits_relay).filter_map(|count| rows.relay(count));
-        let single = || counts.map(|count| rows.single(count, overlaps)).min_by(quickest);
+        let strips = (1..=2).filter(|&strips| {
+            overlaps && is_plain && (rows.depth(1) <= strips || chunks >= RELAYS[strips - 1].0)
+        });
+        let rows = &rows;
+        let relays = strips
+            .flat_map(|strips| counts.clone().filter_map(move |count| rows.relay(count, strips)));
+        let single = || counts.clone().map(|count| rows.single(count, overlaps)).min_by(quickest);
         relays.min_by(quickest).or_else(single).unwrap_or_else(|| rows.single(1, overlaps))
     }
 
@@ -86,6 +91,16 @@ impl Rows<'_> {
         (self.walkers * segments).div_ceil(self.device.compute_units as usize)
     }
 
+    /// The time of `states.h`, which walks only the runs that a cut divides.
+    fn states_time(&self, segments: usize) -> f64 {
+        let Self { device, walkers, n_tiles, chunks, .. } = *self;
+        let runs = self.runs.unwrap_or(1);
+        let divided = (chunks - chunks / segments).min(chunks.div_ceil(2 * runs) * segments);
+        let in_turn = divided.min(chunks.div_ceil(runs)) as f64 * 0.27;
+        let shared_out = (divided * walkers * n_tiles) as f64 * 0.2 / device.compute_units as f64;
+        if segments > 1 { in_turn.max(shared_out) + 4.0 } else { 0.0 }
+    }
+
     /// By `forward.h`, after `states.h`.
     fn single(&self, segments: usize, overlaps: bool) -> Walk {
         let Self { engine, device, walkers, n_tiles, chunks, .. } = *self;
@@ -100,11 +115,6 @@ impl Rows<'_> {
         // A block that has a unit to itself waits for its own products.
         let rounds = depth as f64 + 0.3 * depth.div_ceil(resident) as f64;
         let walk = rounds * (chunks.div_ceil(segments) + 1) as f64 * n_tiles as f64 / 2.0;
-        // The states alone take a third of the time, and only for the runs that a cut divides.
-        let runs = self.runs.unwrap_or(1);
-        let divided = (chunks - chunks / segments).min(chunks.div_ceil(2 * runs) * segments);
-        let in_turn = divided.min(chunks.div_ceil(runs)) as f64 * 0.3;
-        let shared_out = (divided * walkers * n_tiles) as f64 * 0.2 / device.compute_units as f64;
         Walk {
             unit: &FORWARD_UNIT,
             kernel,
@@ -114,15 +124,23 @@ impl Rows<'_> {
             stages,
             segments,
             taper: None,
-            time: walk + if segments > 1 { in_turn.max(shared_out) + 2.0 } else { 0.0 },
+            time: walk + self.states_time(segments),
         }
     }
 
     /// By `relay.h`, if the card has room for it.
-    fn relay(&self, segments: usize) -> Option<Walk> {
+    fn relay(&self, segments: usize, strips: usize) -> Option<Walk> {
         let Self { engine, device, walkers, n_tiles, chunks, .. } = *self;
-        let kernel = engine.relays.as_ref()?.get(n_tiles - 1)?;
-        let shared = 2 * engine.wide_bytes + RELAY_STAGES * self.stage_bytes(n_tiles);
+        let held = n_tiles.min(2);
+        let kernel = &engine.relays.as_ref()?[strips - 1][held - 1];
+        // `kStages` and `Shared` there.
+        let stages = if strips * held > 2 { 3 } else { 4 };
+        let stage = (strips + 2 * held) * engine.tile_bytes + strips * engine.size * RECORD;
+        let shared = 2 * strips * engine.wide_bytes + stages * stage;
+        let blocks = walkers / strips * segments;
+        let applies = kernel.is_on(device)
+            && shared <= device.shared_per_block
+            && self.group_strips.is_multiple_of(strips);
         // Rows with a `seq_idx` mostly hold several sequences.
         let runs = self.runs.unwrap_or(4) as f64;
         // The blocks of one long run end together if each segment is this part of the one before.
@@ -133,16 +151,21 @@ impl Rows<'_> {
         } else {
             0.0
         };
-        (shared <= device.shared_per_block).then_some(Walk {
+        let passes = n_tiles.div_ceil(held) as f64;
+        let each =
+            blocks.div_ceil(device.compute_units as usize) as f64 * RELAYS[strips - 1].1 * passes;
+        let tapered = (longest + lead + 1.5) * each;
+        let resumed = (chunks.div_ceil(segments) as f64 + 1.5) * each + self.states_time(segments);
+        applies.then_some(Walk {
             unit: &RELAY_UNIT,
             kernel,
-            blocks: walkers * segments,
-            threads: 2 * engine.threads(device),
+            blocks,
+            threads: (1 + strips) * engine.threads(device),
             shared,
-            stages: RELAY_STAGES,
+            stages,
             segments,
-            taper: Some(ratio.log2() as f32),
-            time: (longest + lead + 1.5) * self.depth(segments) as f64,
+            taper: (tapered <= resumed).then(|| ratio.log2() as f32),
+            time: tapered.min(resumed),
         })
     }
 }

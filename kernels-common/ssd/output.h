@@ -1,0 +1,170 @@
+// The way out for a chunk's y^T, features by tokens.
+//
+// A state too large for one launch is taken in slices, and each adds to the float32 sum of those
+// before. The last applies the gate, and rounds once. A tensor's layout changes no bit.
+#pragma once
+
+#include "place.h"
+
+namespace am::ssd {
+
+// PLAIN: whether each tensor of 16 bits is known to be made of aligned runs.
+template <class E, bool PLAIN>
+class Output {
+ public:
+  // No other wave reads this one's 16 features of the tile of x, so runs can pass through them.
+  AM_DEVICE Output(const Place<E>& place, const Chunk& chunk, typename E::Tile& x_tile)
+      : place(place), chunk(chunk), x_tile(x_tile) {}
+
+  // Asks the cache for what `finish` will read.
+  AM_DEVICE void expect() const {
+    if (!p.z.present() && !p.earlier.present()) return;
+    const u32 thread = u32(afresh(thread_index())) % E::kThreads;
+    const i32 token = thread / 2, feature = thread % 2 * E::kSize / 2;
+    if (token >= chunk.used() || feature >= place.features()) return;
+    AM_NO_UNROLL for (int which = 0; which < 2; ++which) {
+      const View<4>& view = which ? p.z : p.earlier;
+      if (view.present())
+        prefetch(view.address(place.offset(view, chunk.start + token) + feature * view.stride[3]));
+    }
+  }
+
+  // The sum of the slices before, if there are any.
+  AM_DEVICE Sums<E> earlier() const {
+    return p.earlier.present() ? load_floats(p.earlier, chunk.length()) : Sums<E>{};
+  }
+
+  static AM_DEVICE void put(typename E::Tile& x_tile, const Sums<E>& y) {
+    wave_barrier();
+    x_tile.template put<true>(y.value);
+  }
+
+  // Stores y as float32, or else leaves it in the tile and returns true.
+  AM_DEVICE bool finish(Sums<E>& y, const Sums<E>& earlier) const {
+    if (p.earlier.present()) {
+      AM_UNROLL for (int i = 0; i < E::kValues; ++i) y[i] += earlier[i];
+    }
+    if (p.z.present()) {
+      const Sums<E> z = load_gate();
+      AM_UNROLL for (int i = 0; i < E::kValues; ++i) y[i] *= silu(z[i]);
+    }
+    if (has_floats(p.out)) {
+      each_float(p.out, chunk.length(), [&](int i, float* at) { *at = y[i]; });
+      return false;
+    }
+    put(x_tile, y);
+    return true;
+  }
+
+  // Stores what `finish` left in the tile, where no other team does.
+  AM_DEVICE void store_runs() const {
+    wave_barrier();
+    if (!E::kFine && p.is_plain) {
+      each_run<true>(p.out, chunk.length(), [&](int, const Run& run) {
+        const auto words = load_packed<4>(run.in(x_tile));
+        if (run.count > 0) store_packed(run.in(p.out), words);
+      });
+      return;
+    }
+    each_run<false>(p.out, chunk.length(), [&](int, const Run& run) {
+      float values[8];
+      x_tile.get_eight(run.token, run.feature, values);
+      Eight::write(p.out, run.offset, run.count, values);
+    });
+  }
+
+ private:
+  static constexpr int kRunsEach = 2 * E::kSize / kWave;
+
+  // Eight features of one token, of which `count` or more exist.
+  struct Run {
+    i32 token, feature, count;
+    i64 offset;
+
+    AM_DEVICE u32* in(typename E::Tile& tile) const {
+      return static_cast<u32*>(tile.run(token, feature / 8));
+    }
+    AM_DEVICE u32* in(const View<4>& view) const {
+      return reinterpret_cast<u32*>(view.as<u16>() + offset);
+    }
+  };
+
+  static AM_DEVICE bool has_floats(const View<4>& view) {
+    return view.dtype == kF32 && view.is_aligned_along(3);
+  }
+
+  // Calls `visit(i, address)` for each value that exists.
+  template <class Visit>
+  AM_DEVICE void each_float(const View<4>& view, i32 tokens, Visit visit) const {
+    const i32 feature = afresh(E::row(0)), token = afresh(E::column(0));
+    float* at = view.as<float>() + place.offset(view, chunk.start + token) + feature;
+    i32 left[E::kRows];
+    AM_UNROLL for (int r = 0; r < E::kRows; ++r)
+      left[r] = feature + r * E::kRowsApart < place.features() ? tokens - token : 0;
+    AM_UNROLL for (int slot = 0, before = 0; slot < E::kColumns; ++slot) {
+      const int column = E::column_step(E::value_at(0, slot));
+      at = at + (column - before) * view.stride[1], before = column;
+      AM_UNROLL for (int r = 0; r < E::kRows; ++r) {
+        if (column < left[r]) visit(E::value_at(r, slot), at + r * E::kRowsApart);
+      }
+    }
+  }
+
+  AM_DEVICE Sums<E> load_floats(const View<4>& view, i32 tokens) const {
+    Sums<E> values;
+    each_float(view, tokens, [&](int i, float* at) { values[i] = *at; });
+    return values;
+  }
+
+  // Calls `visit(i, run)` for the lane's share of the wave's runs.
+  template <bool IS_PLAIN, class Visit>
+  AM_DEVICE void each_run(const View<4>& view, i32 tokens, Visit visit) const {
+    const u32 lane = afresh(thread_index()) & (kWave - 1);
+    const i32 feature = E::first_row() + lane % 2 * 8;
+    Run run = {
+        i32(lane / 2), feature, 0,
+        place.offset(view, chunk.start + lane / 2) + feature * (IS_PLAIN ? 1 : view.stride[3])};
+    const auto step = [&](int i) {
+      run.count = run.token < tokens ? place.features() - feature : 0;
+      visit(i, run);
+      run.token += kWave / 2, run.offset += kWave / 2 * view.stride[1];
+    };
+    if constexpr (IS_PLAIN) {
+      AM_UNROLL for (int i = 0; i < kRunsEach; ++i) step(i);
+    } else {
+      AM_NO_UNROLL for (int i = 0; i < kRunsEach; ++i) step(i);
+    }
+  }
+
+  AM_DEVICE Sums<E> load_gate() const {
+    if (E::kFine && has_floats(p.z)) return load_floats(p.z, chunk.used());
+    wave_barrier();
+    if (PLAIN || (!E::kFine && p.is_plain)) {
+      Packed<u32, 4> words[kRunsEach] = {};
+      each_run<true>(p.z, chunk.used(), [&](int i, const Run& run) {
+        if (run.count > 0) words[i] = load_packed<4>(run.in(p.z));
+      });
+      each_run<true>(p.z, 0,
+                     [&](int i, const Run& run) { store_packed(run.in(x_tile), words[i]); });
+    } else {
+      each_run<false>(p.z, chunk.used(), [&](int, const Run& run) {
+        float values[8];
+        Eight::read(values, p.z, run.offset, run.count);
+        x_tile.put_eight(run.token, run.feature, values);
+      });
+    }
+    wave_barrier();
+    typename E::Operand turned;
+    turned.template read<true>(x_tile);
+    Sums<E> z;
+    AM_UNROLL for (int i = 0; i < E::kValues; ++i) z[i] = turned[i];
+    return z;
+  }
+
+  const Place<E>& place;
+  const SsdForwardParams& p = place.p;
+  const Chunk chunk;
+  typename E::Tile& x_tile;
+};
+
+}  // namespace am::ssd

@@ -1,0 +1,90 @@
+"""The chunk scan at sizes that take NVIDIA's own plans: relays, and operands in several parts."""
+
+import pytest
+import torch
+
+from anymamba import mamba_chunk_scan_combined
+from tests.support.ssd import check_ssd, ssd_inputs
+from tests.support.tensors import DTYPES, packing
+
+F32, F16, BF16 = DTYPES
+UNGATED = ("D", "dt_bias", "initial_states")
+GATED = (*UNGATED, "z")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "optional", "nheads", "headdim", "dstate"),
+    [
+        (BF16, UNGATED, 6, 64, 128),
+        (BF16, GATED, 6, 24, 40),
+        (F16, UNGATED, 3, 72, 64),
+        (F16, GATED, 6, 16, 200),
+    ],
+    ids=str,
+)
+def test_strips_in_pairs(device, dtype, optional, nheads, headdim, dstate):
+    sizes = {"seqlen": 270, "nheads": nheads, "headdim": headdim, "dstate": dstate}
+    arguments = ssd_inputs(device, dtype, **sizes, optional=optional)
+    check_ssd(arguments, backward=False, return_final_states=True)
+
+
+def test_packed_strips_in_pairs(device):
+    arguments = ssd_inputs(device, BF16, seqlen=300, nheads=6, optional=("D", "dt_bias"))
+    arguments |= packing(device, [70, 0, 3, 150], (1, 300))
+    starts = torch.randn(4, 6, 16, 16, device=device)
+    check_ssd(arguments, backward=False, varlen_initial_states=starts, return_varlen_states=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "seqlen", "dstate"),
+    [
+        (BF16, 300, 128),
+        (F16, 300, 128),
+        (BF16, 900, 16),
+        (F16, 900, 16),
+        (BF16, 1900, 136),
+        (F32, 900, 72),
+    ],
+    ids=str,
+)
+def test_a_long_row_of_one_head(device, dtype, seqlen, dstate):
+    sizes = {"seqlen": seqlen, "nheads": 1, "dstate": dstate}
+    arguments = ssd_inputs(device, dtype, **sizes, optional=UNGATED)
+    check_ssd(arguments, backward=False, return_final_states=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "optional", "headdim", "ngroups", "dstate"),
+    [(F32, UNGATED, 64, 1, 72), (F32, GATED, 1, 2, 17), (BF16, GATED, 24, 1, 16)],
+    ids=str,
+)
+def test_gradients_of_operands_in_parts(device, dtype, optional, headdim, ngroups, dstate):
+    sizes = {"nheads": 8, "headdim": headdim, "ngroups": ngroups, "dstate": dstate}
+    check_ssd(ssd_inputs(device, dtype, **sizes, optional=optional), return_final_states=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.parametrize("optional", [UNGATED, GATED], ids=["ungated", "gated"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("batch", "seqlen", "nheads", "headdim", "dstate"),
+    [(3, 500, 64, 64, 128), (5, 300, 24, 128, 64), (2, 400, 80, 40, 256), (1, 9000, 16, 64, 128)],
+)
+def test_a_head_alone_gives_the_bits_that_it_gives_in_a_batch(
+    device, batch, seqlen, nheads, headdim, dstate, dtype, optional, is_packed
+):
+    """The plans differ, and the one for a lone head is checked against the recurrence above."""
+    sizes = {"seqlen": seqlen, "nheads": nheads, "headdim": headdim, "dstate": dstate}
+    arguments = ssd_inputs(device, dtype, batch=batch, **sizes, optional=optional)
+    arguments["return_final_states"] = True
+    if is_packed:
+        ids = torch.arange(seqlen, device=device) // (seqlen // 3 + 1)
+        arguments["seq_idx"] = ids.masked_fill(ids == 1, -1).expand(batch, -1)
+    out, final = mamba_chunk_scan_combined(**arguments)
+    for head in (0, nheads - 1):
+        axes = {"x": 2, "dt": 2, "z": 2, "A": 0, "D": 0, "dt_bias": 0, "initial_states": 1}
+        own = {n: arguments[n].narrow(axis, head, 1) for n, axis in axes.items() if n in arguments}
+        alone = mamba_chunk_scan_combined(**arguments | own)
+        assert torch.equal(alone[0][:, :, 0], out[:, :, head])
+        assert torch.equal(alone[1][:, 0], final[:, head])
