@@ -10,9 +10,9 @@ use crate::ops::ssd::Inputs;
 const MOST_SEGMENTS: usize = 64;
 /// For one strip and for two: the shortest rows for which blocks of a relay are worth queueing, as
 /// nothing hides their start, and the time of a chunk.
-const RELAYS: [(usize, f64); 2] = [(32, 1.0), (4, 1.55)];
+const RELAYS: [(usize, f64); 2] = [(32, 1.0), (4, 1.8)];
 /// The share of a relay's time for a chunk that the state alone takes.
-const STATE_ALONE: f64 = 0.37;
+const STATE_ALONE: f64 = 0.41;
 
 pub struct Walk {
     unit: &'static Unit,

@@ -191,17 +191,24 @@ impl Gradients {
         let floats = pairs * batch * groups * dstate * seqlen;
         let sums = scratch.tensor("partial sums", DType::F32, &[2, floats.next_multiple_of(4)])?;
         let staged = self.dense.stage(tile, Some(sums.merged(1)), scratch, &mut launches)?;
-        let shape = [batch, chunks - 1, dim, dstate.next_multiple_of(4)];
-        let adjoints = scratch.tensor("adjoints", DType::F32, &shape)?;
+        let jobs = workers * chunks;
+        let da = scratch.tensor("partial sums", DType::F32, &[jobs, dim, dstate])?;
+        // A job reads its adjoints first and writes its share of dA last, so they can share room.
+        let adjoints = if workers == batch && dstate.is_multiple_of(4) {
+            da.unflatten(0, chunks, batch).narrow(0, 0..chunks - 1).transpose(0, 1)
+        } else {
+            let shape = [batch, chunks - 1, dim, dstate.next_multiple_of(4)];
+            scratch.tensor("adjoints", DType::F32, &shape)?
+        };
         if chunks > 1 {
             launches.push(self.reverse.find_adjoints(problem, staged, adjoints, steps)?);
         }
 
-        let jobs = workers * chunks;
         let blocks = jobs * channel_blocks;
         let words = if self.is_resident { 0 } else { blocks * self.turn_bytes() / 4 };
         let turns = scratch.tensor("records", DType::F32, &[words])?;
         let mut partials = Partials::new(scratch);
+        partials.pairs.push((da, problem.da));
         let dbc = [0, 1].map(|which| {
             let sums =
                 sums.select(0, which).narrow(0, 0..floats).unflatten(0, pairs, floats / pairs);
@@ -222,7 +229,7 @@ impl Gradients {
             checkpoints: problem.checkpoints.into(),
             adjoints: adjoints.into(),
             turns: turns.into(),
-            da: partials.of(Some(problem.da), &[jobs, dim, dstate])?.into(),
+            da: da.into(),
             channel_sums: Array(channel_sums.map(View::from)),
             dbc: Array(dbc.map(View::from)),
             workers: Divisor::new("batch", workers)?,
