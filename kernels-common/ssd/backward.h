@@ -33,7 +33,7 @@ class Backward {
         is_across(uniform(thread_index() >= E::kThreads)) {}
 
   AM_DEVICE void run() {
-    const i32 strips = p.slice_heads * p.p_tiles.value, ahead = p.stages - 1;
+    const i32 strips = p.slice_heads * p.p_tiles.value, ahead = stages() - 1;
     if (p.dd.present()) clear_skip_sums<E>(p, slice.quotient, first_head);
     AM_NO_UNROLL for (i32 k = turn.remainder; k < row.count; k += p.turns.value) {
       const Chunk chunk = row[k];
@@ -69,16 +69,17 @@ class Backward {
  private:
   using Tile = typename E::Tile;
 
+  AM_DEVICE i32 stages() const { return stages_for<E>(p.stages); }
   // Shared memory: a tile for dx; B and C; each stage's x, dy, S and dS; then the scalars.
   AM_DEVICE Tile* coefficients() const { return shared_memory<Tile>() + 1; }
   AM_DEVICE Tile* tokens(i32 stage) const {
     return coefficients() + 2 * p.n_tiles + stage * (2 + 2 * p.n_tiles);
   }
   AM_DEVICE Step* steps(i32 stage) const {
-    return reinterpret_cast<Step*>(tokens(p.stages)) + stage * E::kSize;
+    return reinterpret_cast<Step*>(tokens(stages())) + stage * E::kSize;
   }
   AM_DEVICE Notes<E>& notes(i32 strip) const {
-    return reinterpret_cast<Notes<E>*>(steps(p.stages))[strip & 1];
+    return reinterpret_cast<Notes<E>*>(steps(stages()))[strip & 1];
   }
 
   AM_DEVICE Strip<E> strip(const Chunk& chunk, i32 index, i32 stage) const {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "matrix.h"
+#include "shared_run.h"
 
 #if defined(AM_MATRIX_UNITS)
 
@@ -87,14 +88,12 @@ struct MatrixEngine {
     }
 
     AM_DEVICE void put_eight(int row, int column, const float* values) {
-      Packed<u32, 4> runs[PARTS];
       u32 words[PARTS * 4];
       AM_UNROLL for (int i = 0; i < 4; ++i) {
         split_pair<PARTS>(words + i, 4, values[2 * i], values[2 * i + 1]);
       }
       AM_UNROLL for (int part = 0; part < PARTS; ++part) {
-        AM_UNROLL for (int i = 0; i < 4; ++i) runs[part][i] = words[4 * part + i];
-        store_packed(reinterpret_cast<u32*>(plane[part].at(row, column)), runs[part]);
+        store_shared_run<4>(reinterpret_cast<u32*>(plane[part].at(row, column)), words + 4 * part);
       }
     }
 

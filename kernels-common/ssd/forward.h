@@ -17,27 +17,30 @@ class Forward {
     const i32 first = row.segment_start(walker.segment.remainder, p.segments);
     const i32 end = row.segment_start(walker.segment.remainder + 1, p.segments);
     // Round `k` loads chunk `k + ahead`, into the stage that the round before has finished with.
-    const i32 ahead = p.stages - 1;
+    const i32 ahead = stages_for<E>(p.stages) - 1;
     AM_NO_UNROLL for (i32 k = first - ahead, now = ahead > 0, spare = 0; k < end;
                       ++k, spare = now, now = now == ahead ? 0 : now + 1) {
       // With three stages that can wait until the waves have nothing else to do.
       const bool is_late = kAsyncCopies && ahead == 2 && k >= first;
+      // With one, it can start once the round before has read its tiles.
+      const bool is_early = E::kSplitsCopies && layout.copyable && Output<E, false>::spares_tile(p);
+      const bool is_loaded = is_early && k > first;
       if (is_late) await_copies<1>();
       if (!is_late && k >= first) await_copies<0>();
       barrier();
-      if (!is_late) load<true>(k + ahead, end, spare);
+      if (!is_late && !is_loaded) load<true>(k + ahead, end, spare);
       if (k == first - min(ahead, 1)) walker.load_skips();
       if (k < first) continue;
-      // Such an engine has one stage. B and C are mostly in the cache already.
+      // B and C are mostly in the cache already.
       if (E::kSplitsCopies && layout.copyable && k + 1 < end) streams[0].expect(row[k + 1]);
-      if (ahead == 0) await_copies<0>(), barrier();
+      if (ahead == 0 && !is_loaded) await_copies<0>(), barrier();
       split_copies<E>(
           layout, kTiles, [&](int i) { return tiles(now) + i; },
           [&](int i) { return p.tokens[(i + N_TILES - 1) / N_TILES].dtype; });
       const Chunk chunk = row[k];
       if (k == first || chunk.origin != kCarried) walker.enter(chunk);
       scan(chunk, now, [&] {
-        if (is_late) load<false>(k + ahead, end, spare);
+        if (is_late || is_early) load<false>(k + max(ahead, 1), end, spare);
       });
       walker.leave(chunk);
     }
@@ -57,7 +60,7 @@ class Forward {
     return reinterpret_cast<Tile*>(&mixing() + 1) + stage * kTiles;
   }
   AM_DEVICE Step* steps(i32 stage) const {
-    return reinterpret_cast<Step*>(tiles(p.stages)) + stage * E::kSize;
+    return reinterpret_cast<Step*>(tiles(stages_for<E>(p.stages))) + stage * E::kSize;
   }
 
   template <bool MAY_CONVERT>
@@ -98,14 +101,13 @@ class Forward {
     x.template read<true>(*x_tile);
     E::template await<0>();
     y.receive();
-    walker.advance(x, b, step);
-    walker.decay_and_skip(y, x, step);
+    walker.advance(x, b, step, [&] { walker.decay_and_skip(y, x, step); });
     E::publish();
     // Only a fine engine has the registers to load these early.
     const Sums<E> earlier = E::kDrifts ? output.earlier() : Sums<E>{};
     barrier();
     y.template add_product<true>(x, mixing());
-    if constexpr (!E::kFine) meanwhile();
+    meanwhile();
     E::template await<0>();
     y.receive();
     walker.receive_state();

@@ -34,6 +34,11 @@ class Output {
     return p.earlier.present() ? load_floats(p.earlier, chunk.length()) : Sums<E>{};
   }
 
+  // Whether nothing passes through the tile of x.
+  static AM_DEVICE bool spares_tile(const SsdForwardParams& p) {
+    return E::kFine && has_floats(p.out) && (!p.z.present() || has_floats(p.z));
+  }
+
   static AM_DEVICE void put(typename E::Tile& x_tile, const Sums<E>& y) {
     wave_barrier();
     x_tile.template put<true>(y.value);
@@ -97,17 +102,25 @@ class Output {
   template <class Visit>
   AM_DEVICE void each_float(const View<4>& view, i32 tokens, Visit visit) const {
     const i32 feature = afresh(E::row(0)), token = afresh(E::column(0));
-    float* at = view.as<float>() + place.offset(view, chunk.start + token) + feature;
+    u8* at = view.data + 4 * (place.offset(view, chunk.start + token) + feature);
+    const i64 pitch = 4 * view.stride[1];
+    const auto each = [&](auto exists) {
+      AM_UNROLL for (int slot = 0, before = 0; slot < E::kColumns; ++slot) {
+        const int column = E::column_step(E::value_at(0, slot));
+        at += (column - before) * pitch, before = column;
+        AM_UNROLL for (int r = 0; r < E::kRows; ++r) {
+          if (exists(r, column))
+            visit(E::value_at(r, slot), reinterpret_cast<float*>(at) + r * E::kRowsApart);
+        }
+      }
+    };
+    // The checks cost as much as the rest.
+    if (E::kSplitsCopies && tokens == E::kSize && place.features() >= E::kSize)
+      return each([](int, int) { return true; });
     i32 left[E::kRows];
     AM_UNROLL for (int r = 0; r < E::kRows; ++r)
       left[r] = feature + r * E::kRowsApart < place.features() ? tokens - token : 0;
-    AM_UNROLL for (int slot = 0, before = 0; slot < E::kColumns; ++slot) {
-      const int column = E::column_step(E::value_at(0, slot));
-      at = at + (column - before) * view.stride[1], before = column;
-      AM_UNROLL for (int r = 0; r < E::kRows; ++r) {
-        if (column < left[r]) visit(E::value_at(r, slot), at + r * E::kRowsApart);
-      }
-    }
+    each([&](int r, int column) { return column < left[r]; });
   }
 
   AM_DEVICE Sums<E> load_floats(const View<4>& view, i32 tokens) const {

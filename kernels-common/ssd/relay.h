@@ -181,7 +181,7 @@ class Relay {
   static AM_DEVICE void catch_up(Walker<E, N_TILES>& walker, const Stage& from, i32 strip) {
     typename E::Operand x;
     x.template read<true>(from.x[strip]);
-    walker.advance(x, from.b, from.steps[strip]);
+    walker.advance(x, from.b, from.steps[strip], [] {});
     E::template await<0>();
     walker.receive_state();
   }
@@ -201,7 +201,7 @@ class Relay {
     if constexpr (STRIPS > 1) E::template await<1>();
     typename E::Operand x;
     x.template read<true>(from.x[strip]);
-    walker.advance(x, from.b, step);
+    walker.advance(x, from.b, step, [] {});
     E::template await<N_TILES>();
     y.receive();
     if constexpr (STRIPS > 1) x.template read<true>(from.x[strip]);

@@ -140,9 +140,10 @@ class States {
   AM_DEVICE void advance(const typename E::WideOperand& left, bool keeps, i32 slot, Refill refill) {
     if (keeps) shared().outgoing.put(state.value);
     if constexpr (E::kDrifts) refill();
-    update<E, 1>(&state, left, shared().stages[now] + 1, shared().steps[now]);
-    if constexpr (kDepth > 1 && !E::kDrifts) refill();
-    if (keeps) keep(slot);
+    update<E, 1>(&state, left, shared().stages[now] + 1, shared().steps[now], [&] {
+      if constexpr (kDepth > 1 && !E::kDrifts) refill();
+      if (keeps) keep(slot);
+    });
     spare = now, now = next_stage();
     E::template await<0>();
     state.receive();

@@ -46,6 +46,12 @@ struct Source {
   i32 row, head, first, total;
 };
 
+// Plans give a fine engine one stage. Knowing that makes the address of each tile a constant.
+template <class E>
+AM_DEVICE i32 stages_for(i32 planned) {
+  return E::kFine ? 1 : planned;
+}
+
 // A thread's part in copying one chunk after another in the background, from a source that is
 // aligned in whole runs and has 32-bit strides. It has the tile's own dtype, unless `split_copy`
 // follows.

@@ -17,23 +17,23 @@ AM_DEVICE typename E::WideOperand weighted(const typename E::Operand& x, const S
   return wide;
 }
 
-// Starts one group of products for each of the COUNT tiles.
-template <class E, int COUNT>
+// Starts one group of products for each of the COUNT tiles, and calls `meanwhile` while they run.
+template <class E, int COUNT, class Meanwhile>
 AM_DEVICE void update(Sums<E>* state, const typename E::WideOperand& left,
-                      const typename E::Tile* b, const Step* steps) {
+                      const typename E::Tile* b, const Step* steps, Meanwhile meanwhile) {
   const float decay = steps[E::kSize - 1].template from_start<E::kFine>();
   if constexpr (E::kDrifts) {
-    AM_UNROLL for (int n = 0; n < COUNT; ++n) {
-      Sums<E> added;
-      added.template set_products<false>(&left, b + n);
-      E::template await<0>();
-      added.receive();
-      AM_UNROLL for (int i = 0; i < E::kValues; ++i) state[n][i] =
-          fma(state[n][i], decay, added[i]);
-    }
+    static_assert(COUNT == 1, "the registers hold one more tile");
+    Sums<E> added;
+    added.template set_products<false>(&left, b);
+    meanwhile();
+    E::template await<0>();
+    added.receive();
+    AM_UNROLL for (int i = 0; i < E::kValues; ++i) (*state)[i] = fma((*state)[i], decay, added[i]);
   } else {
     AM_UNROLL for (int n = 0; n < COUNT; ++n) state[n].scale(decay);
     AM_UNROLL for (int n = 0; n < COUNT; ++n) state[n].template add_product<false>(left, b[n]);
+    meanwhile();
   }
 }
 

@@ -64,10 +64,11 @@ struct Walker : Place<E> {
   }
 
   // Starts taking the state through a chunk.
-  AM_DEVICE void advance(const typename E::Operand& x, const typename E::Tile* b,
-                         const Step* step) {
+  template <class Meanwhile>
+  AM_DEVICE void advance(const typename E::Operand& x, const typename E::Tile* b, const Step* step,
+                         Meanwhile meanwhile) {
     update<E, N_TILES>(state, weighted<E>(x, step, [](const Step& at) { return at.weight; }), b,
-                       step);
+                       step, meanwhile);
   }
 
   AM_DEVICE void receive_state() {

@@ -6,6 +6,7 @@
 // into the other: step sizes and inputs go in, and each lane's part of the outputs comes back.
 #pragma once
 
+#include "shared_run.h"
 #include "stage.h"
 #include "window.h"
 
@@ -142,8 +143,8 @@ class Walk {
     if constexpr (REVERSE) gate(inputs, z);
     Quad* const to = shared_tokens() + share * kTokenPitch + channel;
     AM_UNROLL for (int half = 0; half < 2; ++half) {
-      store_run<4>(to[2 * half * kChannels].value, steps + 4 * half);
-      store_run<4>(to[(2 * half + 1) * kChannels].value, inputs + 4 * half);
+      store_shared_run<4>(to[2 * half * kChannels].value, steps + 4 * half);
+      store_shared_run<4>(to[(2 * half + 1) * kChannels].value, inputs + 4 * half);
     }
   }
 
@@ -170,12 +171,14 @@ class Walk {
     }
   }
 
-  // The stores come last, so that no load waits for one.
+  // Loads wait for the stores before them, and outputs that wait take registers. So they are stored
+  // four quads at a time.
   template <int STEPS>
   AM_DEVICE void advance(u32 first, const Quad* coefficients) {
     const i32 run = kSteps == STEPS ? 0 : first / kRun;
     const Quad* tokens = shared_tokens() + run * kTokenPitch + channel;
     coefficients += 2 * run * kPlanePitch;
+    constexpr int kHeld = STEPS < 16 ? STEPS / 4 : 4;
     Quad outputs[STEPS / 4];
     AM_UNROLL for (int turn = 0; turn < STEPS / 4; ++turn) {
       const int q = REVERSE ? STEPS / 4 - 1 - turn : turn;
@@ -194,11 +197,10 @@ class Walk {
           }
         }
       }
-    }
-    if constexpr (!REVERSE) {
+      if (REVERSE || (turn + 1) % kHeld != 0) continue;
       Quad* const to = parts() + run * kPartPitch + lane;
-      AM_UNROLL for (int q = 0; q < STEPS / 4; ++q)
-        store_packed(to[q / 2 * kPartPitch + q % 2 * kWave].value, outputs[q]);
+      AM_UNROLL for (int i = q + 1 - kHeld; i <= q; ++i)
+        store_shared_run<4>(to[i / 2 * kPartPitch + i % 2 * kWave].value, outputs[i].value);
     }
   }
 
