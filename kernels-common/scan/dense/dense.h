@@ -3,5 +3,6 @@
 #pragma once
 
 #include "backward.h"
+#include "chain.h"
 #include "stage.h"
 #include "walk.h"

@@ -12,23 +12,28 @@
 
 namespace am::dense {
 
-// In REVERSE, u is the output's gradient, and the states that are kept are the adjoints that
-// backward.h's chunks start from.
+// In REVERSE, u is the output's gradient, and a block walks one piece of a row: a chunk of
+// backward.h. It starts from zero unless that ends the row, and keeps the adjoint that it arrives
+// at.
 template <int OWN, int LANES, bool REVERSE>
 class Walk {
  public:
-  AM_DEVICE Walk(const DenseWalkParams& p, i32 row, u32 channel_block)
-      : p(p), in(p.inputs), row(row), channels(p.inputs, channel_block, wave, kChannels) {}
+  AM_DEVICE Walk(const DenseWalkParams& p, i32 row, i32 piece, u32 channel_block)
+      : p(p),
+        in(p.inputs),
+        row(row),
+        piece(piece),
+        channels(p.inputs, channel_block, wave, kChannels) {}
 
   AM_DEVICE void run() {
-    i32 base = REVERSE ? (in.seqlen - 1) / kSteps * kSteps : 0;
+    i32 base = REVERSE ? (min(piece_start() + p.piece_steps, in.seqlen) - 1) & -kSteps : 0;
     windows(base).template request<3>(kOn);
     request_coefficients(base, 0);
     const float bias = channels.value(in.delta_bias, channel), skip = channels.value(in.d, channel);
     start();
     state = *states(0), rate = *rates(0);
     for (bool is_last = false; !is_last; base += kOn) {
-      is_last = REVERSE ? base <= p.first_kept : base + kSteps >= in.seqlen;
+      is_last = REVERSE ? base == piece_start() : base + kSteps >= in.seqlen;
       float output[kRun], z[kRun];
       next_stage();
       share_tokens(windows(base), bias, skip, output, z);
@@ -38,6 +43,7 @@ class Walk {
         const bool more = block + 1 < p.state_blocks;
         if (more || !is_last) request_coefficients(more ? base : base + kOn, more ? block + 1 : 0);
         scan(base, block);
+        if (REVERSE && is_last) keep(piece, block);
         if (p.state_blocks > 1) {
           store_packed(states(block)->value, state);
           block = more ? block + 1 : 0;
@@ -48,7 +54,7 @@ class Walk {
       }
       if constexpr (!REVERSE) write_outputs(base, output, z);
     }
-    if constexpr (!REVERSE) finish();
+    REVERSE ? keep_step_sum() : finish();
   }
 
  private:
@@ -59,6 +65,7 @@ class Walk {
   static constexpr int kPlanes = kStates / kPlaneStates, kPlane = kSteps / 4 * kPlanePitch;
   static constexpr int kStage = kPlanes * (kPlane + 1);
   static constexpr int kTokenPitch = 4 * kChannels + 2, kPartPitch = REVERSE ? 0 : 2 * kWave + 2;
+  static_assert(!REVERSE || kSteps == kCheckpointSteps, "pieces are whole tiles");
   using Own = Packed<float, OWN>;
   using Mover = Windows<kSteps, 1>;
 
@@ -78,6 +85,7 @@ class Walk {
     return {in, channels, row, base, channel, share * kRun, static_cast<u8*>(room)};
   }
 
+  AM_DEVICE i32 piece_start() const { return p.head_steps + piece * p.piece_steps; }
   AM_DEVICE i32 first_state(i32 block) const { return block * kStates + share * OWN; }
 
   AM_DEVICE void start() const {
@@ -87,8 +95,9 @@ class Walk {
       const View<4>& given = p.start_states;
       u32 a[OWN] = {}, state[OWN] = {};
       fetch_elements<OWN>(a, in.a, in.a.offset(c, n), in.a.stride[1], exists);
-      fetch_elements<OWN>(state, given, given.offset(row, c, n), given.stride[2],
-                          given.present() ? exists : 0);
+      fetch_elements<OWN>(
+          state, given, given.offset(row, c, n), given.stride[2],
+          given.present() && (!REVERSE || piece + 1 == p.pieces.value) ? exists : 0);
       Own values;
       widen_elements<OWN>(values.value, given.dtype, state);
       store_packed(states(block)->value, values);
@@ -132,7 +141,7 @@ class Walk {
   }
 
   AM_DEVICE void share_tokens(const Mover& mover, float bias, float skip, float* output,
-                              float* z) const {
+                              float* z) {
     float tokens[3][kRun], steps[kRun], inputs[kRun];
     mover.template read<3>(tokens);
     mover.activate(steps, tokens[kDelta], &bias);
@@ -140,7 +149,12 @@ class Walk {
       inputs[i] = tokens[kU][i] * (REVERSE ? 1.0f : steps[i]);
       output[i] = skip * tokens[kU][i], z[i] = tokens[kZ][i];
     }
-    if constexpr (REVERSE) gate(inputs, z);
+    if constexpr (REVERSE) {
+      gate(inputs, z);
+      float sum = steps[0];
+      AM_UNROLL for (int i = 1; i < kRun; ++i) sum += steps[i];
+      step_sum += sum;
+    }
     Quad* const to = shared_tokens() + share * kTokenPitch + channel;
     AM_UNROLL for (int half = 0; half < 2; ++half) {
       store_shared_run<4>(to[2 * half * kChannels].value, steps + 4 * half);
@@ -153,20 +167,18 @@ class Walk {
     const Quad* coefficients =
         shared_memory<Quad>() + stage * kStage + n / kPlaneStates * (kPlane + 1) + n % kPlaneStates;
     const i32 steps = min(kSteps, in.seqlen - base);
-    if constexpr (kSteps == kCheckpointSteps) {
-      if (REVERSE || steps == kSteps)
-        return advance<kSteps>(0, coefficients), keep(REVERSE ? base : base + kSteps, block);
+    if constexpr (REVERSE) {
+      advance<kSteps>(0, coefficients);
+    } else if constexpr (kSteps == kCheckpointSteps) {
+      if (steps == kSteps)
+        return advance<kSteps>(0, coefficients), checkpoint(base + kSteps, block);
       AM_NO_UNROLL for (i32 first = 0; first < steps; first += kRun)
         advance<kRun>(first, coefficients);
-    } else if constexpr (REVERSE) {
-      AM_NO_UNROLL for (i32 first = (steps - 1) & -kCheckpointSteps; first >= 0;
-                        first -= kCheckpointSteps)
-        advance<kCheckpointSteps>(first, coefficients), keep(base + first, block);
     } else {
       i32 first = 0;
       AM_NO_UNROLL for (; first + kCheckpointSteps <= steps; first += kCheckpointSteps)
         advance<kCheckpointSteps>(first, coefficients),
-            keep(base + first + kCheckpointSteps, block);
+            checkpoint(base + first + kCheckpointSteps, block);
       AM_NO_UNROLL for (; first < steps; first += kRun) advance<kRun>(first, coefficients);
     }
   }
@@ -204,14 +216,21 @@ class Walk {
     }
   }
 
-  // Stores the state before `step`, if that is one of those kept.
-  AM_DEVICE void keep(i32 step, i32 block) const {
-    if (!p.kept.present() || (REVERSE ? step < p.first_kept : step >= in.seqlen)) return;
-    Division index = {u32(step) / kCheckpointSteps - 1, 0};
-    if constexpr (REVERSE) index = divide(step - p.first_kept, p.kept_apart);
+  // Keeps the state before `step`, if training will need it.
+  AM_DEVICE void checkpoint(i32 step, i32 block) const {
+    if (p.kept.present() && step < in.seqlen) keep(u32(step) / kCheckpointSteps - 1, block);
+  }
+
+  AM_DEVICE void keep(i32 index, i32 block) const {
     const i32 n = first_state(block);
-    if (index.remainder != 0 || channel >= channels.left || n >= ((in.dstate + 3) & ~3)) return;
-    store_packed(element<float>(p.kept, row, index.quotient, channels.first + channel) + n, state);
+    if (channel >= channels.left || n >= ((in.dstate + 3) & ~3)) return;
+    store_packed(element<float>(p.kept, row, index, channels.first + channel) + n, state);
+  }
+
+  AM_DEVICE void keep_step_sum() const {
+    const float sum = wave_sum<2 * LANES, 2>(step_sum);
+    if (share == 0 && channel < channels.left)
+      *element<float>(p.step_sums, row, piece, channels.first + channel) = sum;
   }
 
   AM_DEVICE void add_parts(float* output) const {
@@ -232,7 +251,8 @@ class Walk {
 
   const DenseWalkParams& p;
   const DenseInputs& in;
-  const i32 row, wave = uniform(u32(thread_index()) / kWave), lane = u32(thread_index()) % kWave;
+  const i32 row, piece, wave = uniform(u32(thread_index()) / kWave),
+                        lane = u32(thread_index()) % kWave;
   // Each lane shares its states with one neighbour and its channel with another. That halves the
   // cost of reading either from shared memory.
   const i32 share = u32(lane) / 2 % LANES, channel = u32(lane) / (2 * LANES) * 2 + lane % 2;
@@ -240,12 +260,14 @@ class Walk {
   i32 stage = 1;
   // The lane's share of the block of states whose turn is next.
   Own state, rate;
+  float step_sum = 0.0f;
 };
 
 template <int OWN, int LANES, bool REVERSE>
 AM_DEVICE void walk(const DenseWalkParams& p, u32 block) {
-  const Division row = divide(block, p.inputs.channel_blocks);
-  Walk<OWN, LANES, REVERSE>(p, row.quotient, row.remainder).run();
+  const Division job = divide(block, p.inputs.channel_blocks);
+  const Division row = REVERSE ? divide(job.quotient, p.pieces) : Division{job.quotient, 0};
+  Walk<OWN, LANES, REVERSE>(p, row.quotient, row.remainder, job.remainder).run();
 }
 
 }  // namespace am::dense

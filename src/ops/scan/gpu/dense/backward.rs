@@ -78,10 +78,16 @@ impl Cuts {
     }
 
     /// The cuts that end soonest, for `blocks` blocks a chunk. `walk` is what finding the adjoints
-    /// costs for each tile past the head, where a block's tile costs 1.
+    /// costs for each tile of so many tails, where a block's tile costs 1.
     ///
     /// Blocks start in order, so short tails fill the places that the last heads leave free.
-    fn best(tiles: usize, blocks: usize, units: usize, resident: usize, walk: f64) -> Self {
+    fn best(
+        tiles: usize,
+        blocks: usize,
+        units: usize,
+        resident: usize,
+        walk: impl Fn(usize) -> f64,
+    ) -> Self {
         let places = units * resident;
         let length = |tiles: usize| tiles as f64 + 0.5;
         // A block that has a unit to itself runs faster.
@@ -102,10 +108,11 @@ impl Cuts {
             (tail > 0 && free < places)
                 .then(|| (cuts, (blocks / places) as f64 * length(cuts.head) + last))
         });
-        let total = |&(cuts, time): &(Self, f64)| {
-            time + if cuts.head < tiles { 0.5 + walk * (tiles - cuts.head) as f64 } else { 0.0 }
+        let total = |(cuts, time): (Self, f64)| match cuts.chunks(tiles) - 1 {
+            0 => (cuts, time),
+            tails => (cuts, time + 0.6 + walk(tails) * length(cuts.tail)),
         };
-        let best = even.chain(uneven).min_by(|a, b| total(a).total_cmp(&total(b)));
+        let best = even.chain(uneven).map(total).min_by(|a, b| a.1.total_cmp(&b.1));
         best.map_or(Self { head: tiles, tail: tiles }, |(cuts, _)| cuts)
     }
 }
@@ -113,7 +120,6 @@ impl Cuts {
 /// The backward pass of a problem.
 pub struct Gradients {
     dense: Dense,
-    reverse: Walk,
     is_resident: bool,
 }
 
@@ -127,8 +133,7 @@ impl Gradients {
         let others =
             [Some(problem.dout), Some(problem.du), Some(problem.ddelta), problem.dz, problem.out];
         let dense = Dense::new(&problem.inputs, &others, problem.checkpoints, device)?;
-        let reverse = Walk::reverse(dense, device)?;
-        let mut plan = Self { dense, reverse, is_resident: false };
+        let mut plan = Self { dense, is_resident: false };
         let without = plan.resident_blocks(device);
         plan.is_resident = true;
         plan.is_resident = plan.resident_blocks(device) == without && plan.turns_each() > 1;
@@ -164,7 +169,11 @@ impl Gradients {
         let tiles = self.dense.inputs.seqlen.div_ceil(CHECKPOINT_STEPS);
         // A block's cycles for each step.
         let cycles = 34.0 * (self.rounds() * self.turns_each()) as f64 + 170.0;
-        let walk = self.reverse.cycles(device).map_or(f64::INFINITY, |walk| walk / cycles);
+        let walk = |tails| {
+            let walk =
+                Walk::reverse(self.dense, tails, device).and_then(|walk| walk.cycles(device));
+            walk.map_or(f64::INFINITY, |walk| walk / cycles)
+        };
         Cuts::best(tiles, blocks, device.compute_units as usize, self.resident_blocks(device), walk)
     }
 
@@ -186,7 +195,8 @@ impl Gradients {
         let steps = [cuts.head, cuts.tail].map(|tiles| tiles * CHECKPOINT_STEPS);
 
         let mut launches = Vec::new();
-        let tile = if chunks > 1 { self.reverse.tile() } else { [PLANE_STATES, CHECKPOINT_STEPS] };
+        let reverse = (chunks > 1).then(|| Walk::reverse(self.dense, chunks - 1, device)).flatten();
+        let tile = reverse.as_ref().map_or([PLANE_STATES, CHECKPOINT_STEPS], Walk::tile);
         let pairs = group_blocks.div_ceil(2);
         let floats = pairs * batch * groups * dstate * seqlen;
         let sums = scratch.tensor("partial sums", DType::F32, &[2, floats.next_multiple_of(4)])?;
@@ -200,8 +210,8 @@ impl Gradients {
             let shape = [batch, chunks - 1, dim, dstate.next_multiple_of(4)];
             scratch.tensor("adjoints", DType::F32, &shape)?
         };
-        if chunks > 1 {
-            launches.push(self.reverse.find_adjoints(problem, staged, adjoints, steps)?);
+        if let Some(reverse) = reverse {
+            reverse.find_adjoints(problem, [staged, adjoints], steps, scratch, &mut launches)?;
         }
 
         let blocks = jobs * channel_blocks;

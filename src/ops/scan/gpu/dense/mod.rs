@@ -1,6 +1,7 @@
 //! The plans of `kernels-common/scan/dense`, for whole rows whose `B` and `C` many channels share.
 
 mod backward;
+mod chain;
 mod walk;
 
 pub use backward::Gradients;
@@ -82,8 +83,7 @@ pub static UNIT: Unit = Unit {
         &walk::FORWARD[2].kernel,
         &walk::REVERSE[0].kernel,
         &walk::REVERSE[1].kernel,
-        &walk::REVERSE[2].kernel,
-        &walk::REVERSE[3].kernel,
+        &chain::KERNEL,
         &backward::KERNELS[0],
         &backward::KERNELS[1],
     ],

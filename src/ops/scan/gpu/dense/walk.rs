@@ -1,13 +1,14 @@
 //! The plan of walk.h: how many lanes share a channel's states.
 
+use super::chain::chain;
 use super::{
     Dense, DenseInputs, PLANE_BYTES, PLANE_STATES, RUN, UNIT, WAVE, WAVES, fitting, is_built_for,
 };
 use crate::error::Result;
 use crate::gpu::{Array, Device, Divisor, Kernel, Launch, Scratch, View};
 use crate::kernel_params;
-use crate::ops::scan::{Backward, CHECKPOINT_STEPS, Forward, Inputs};
-use crate::tensor::Tensor;
+use crate::ops::scan::{Backward, Forward, Inputs};
+use crate::tensor::{DType, Tensor};
 
 /// The blocks whose registers fit a compute unit.
 const RESIDENT: usize = 4;
@@ -19,11 +20,13 @@ kernel_params! {
         outputs: Array<View<3>, 2>,
         start_states: View<4>,
         end_states: View<4>,
-        /// (batch, count, dim, states): the state before step `first_kept`, and then before steps
-        /// `kept_apart` apart.
+        /// (batch, count, dim, states): the checkpoints, or in reverse each piece's adjoints.
         kept: View<4>,
-        first_kept: i32,
-        kept_apart: Divisor,
+        /// In reverse: a row's pieces follow its head, and each leaves the sum of its step sizes.
+        step_sums: View<3>,
+        pieces: Divisor,
+        head_steps: i32,
+        piece_steps: i32,
         state_blocks: i32,
         /// A wave's shared memory, in units of 16 bytes.
         wave_quads: i32,
@@ -63,17 +66,15 @@ pub static FORWARD: [Shape; 3] = [
     shape!("forward", false, 2, 8, [59.0, 25.0]),
     shape!("forward", false, 2, 4, [80.0, 34.0]),
 ];
-pub static REVERSE: [Shape; 4] = [
-    shape!("reverse", true, 4, 4, [72.0, 39.0]),
-    shape!("reverse", true, 2, 8, [38.0, 20.0]),
-    shape!("reverse", true, 1, 16, [22.0, 11.0]),
-    shape!("reverse", true, 2, 4, [56.0, 26.0]),
-];
+pub static REVERSE: [Shape; 2] =
+    [shape!("reverse", true, 4, 4, [72.0, 39.0]), shape!("reverse", true, 2, 4, [56.0, 26.0])];
 
 /// A walk over a problem's rows.
 pub struct Walk {
     dense: Dense,
     shape: &'static Shape,
+    /// The parts of a row that are walked side by side.
+    pieces: usize,
 }
 
 impl Walk {
@@ -94,15 +95,20 @@ impl Walk {
         let each = batch.saturating_mul(dim) / device.compute_units as usize;
         let is_plain = dense.direct && u.dtype().size() == 2;
         let wins = seqlen < 128 || if is_plain { each >= 32 && dstate > 8 } else { each >= 16 };
-        Self::fastest(dense, &FORWARD, device).filter(|_| wins)
+        Self::fastest(dense, &FORWARD, 1, device).filter(|_| wins)
     }
 
-    pub(super) fn reverse(dense: Dense, device: &Device) -> Option<Self> {
-        Self::fastest(dense, &REVERSE, device)
+    pub(super) fn reverse(dense: Dense, pieces: usize, device: &Device) -> Option<Self> {
+        Self::fastest(dense, &REVERSE, pieces, device)
     }
 
-    fn fastest(dense: Dense, shapes: &'static [Shape], device: &Device) -> Option<Self> {
-        let walks = shapes.iter().map(|shape| Self { dense, shape });
+    fn fastest(
+        dense: Dense,
+        shapes: &'static [Shape],
+        pieces: usize,
+        device: &Device,
+    ) -> Option<Self> {
+        let walks = shapes.iter().map(|shape| Self { dense, shape, pieces });
         let timed = walks.filter_map(|walk| Some((walk.cycles(device)?, walk)));
         timed.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, walk)| walk)
     }
@@ -122,7 +128,7 @@ impl Walk {
 
     fn blocks(&self) -> usize {
         let group_blocks = self.dense.group_blocks(WAVES * self.channels());
-        self.dense.inputs.batch.saturating_mul(self.dense.groups * group_blocks)
+        self.dense.inputs.batch.saturating_mul(self.dense.groups * group_blocks * self.pieces)
     }
 
     fn wave_bytes(&self) -> usize {
@@ -160,40 +166,49 @@ impl Walk {
             outputs: Array([problem.out.into(), problem.ungated.into()]),
             start_states: problem.start_states.into(),
             end_states: problem.end_states.into(),
-            ..self.params(staged, problem.checkpoints, [CHECKPOINT_STEPS; 2])?
+            ..self.params(staged, problem.checkpoints)?
         };
         launches.push(self.launch(&params)?);
         Ok(launches)
     }
 
-    /// A launch that leaves in `adjoints` those before step `first`, and then every `apart` steps.
+    /// Adds the launches that leave in `adjoints` those before step `head`, and then before every
+    /// `apart` steps.
     pub(super) fn find_adjoints(
         &self,
         problem: &Backward,
-        staged: Tensor,
-        adjoints: Tensor,
-        [first, apart]: [usize; 2],
-    ) -> Result<Launch> {
-        let mut params = self.params(staged, Some(adjoints), [first, apart])?;
+        [staged, adjoints]: [Tensor; 2],
+        [head, apart]: [usize; 2],
+        scratch: &mut dyn Scratch,
+        launches: &mut Vec<Launch>,
+    ) -> Result<()> {
+        let step_sums = scratch.tensor("step sums", DType::F32, &adjoints.shape()[..3])?;
+        let mut params = DenseWalkParams {
+            start_states: problem.dend_states.into(),
+            step_sums: step_sums.into(),
+            head_steps: head as i32,
+            piece_steps: apart as i32,
+            ..self.params(staged, Some(adjoints))?
+        };
         params.inputs.tokens.0[1] = problem.dout.into();
-        params.start_states = problem.dend_states.into();
-        self.launch(&params)
+        launches.push(self.launch(&params)?);
+        if self.pieces > 1 {
+            launches.push(chain(&self.dense.inputs, adjoints, step_sums)?);
+        }
+        Ok(())
     }
 
-    fn params(
-        &self,
-        staged: Tensor,
-        kept: Option<Tensor>,
-        [first, apart]: [usize; 2],
-    ) -> Result<DenseWalkParams> {
+    fn params(&self, staged: Tensor, kept: Option<Tensor>) -> Result<DenseWalkParams> {
         Ok(DenseWalkParams {
             inputs: self.dense.for_kernel(staged, self.channels())?,
             outputs: Array([None.into(); 2]),
             start_states: None.into(),
             end_states: None.into(),
             kept: kept.into(),
-            first_kept: first as i32,
-            kept_apart: Divisor::new("seqlen", apart)?,
+            step_sums: None.into(),
+            pieces: Divisor::new("seqlen", self.pieces)?,
+            head_steps: 0,
+            piece_steps: 0,
             state_blocks: self.state_blocks() as i32,
             wave_quads: (self.wave_bytes() / 16) as i32,
         })
