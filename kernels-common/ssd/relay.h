@@ -65,10 +65,17 @@ class Relay {
     if (segment == p.segments.value) return row.count;
     const float share = (1.0f - exp2_fast(p.taper * segment)) *
                         rcp_fast(1.0f - exp2_fast(p.taper * p.segments.value));
-    return segment == 0 ? 0 : min(i32(fma(share, row.count, 0.5f)), row.count);
+    // A chunk costs the later segment less, as that would otherwise catch up over it.
+    return segment == 0 ? 0 : min(i32(fma(share, row.count, 0.375f)), row.count);
   }
 
   AM_DEVICE bool has_output(i32 k) const { return k >= first && k < end; }
+  // Whether the state after chunk `k`, which is not the row's last, goes only to the next.
+  AM_DEVICE bool is_inner(i32 k) const {
+    if (!p.layout.table.present()) return true;
+    const Chunk& chunk = row.table()[k];
+    return uniform(chunk.continues & (chunk.closes < 0));
+  }
   AM_DEVICE Place<E> place(i32 strip) const { return {p, STRIPS * block + strip}; }
   // Strips of one head have the same M.
   AM_DEVICE i32 heads() const {
@@ -153,18 +160,18 @@ class Relay {
   AM_DEVICE void carry(i32 restart, i32 strip) const {
     Walker<E, N_TILES> walker(p, STRIPS * block + strip);
     walker.load_skips();
-    const bool is_simple =
-        !p.layout.table.present() && !p.z.present() && !p.earlier.present() && p.out.dtype != kF32;
+    const bool is_simple = !p.z.present() && !p.earlier.present() && p.out.dtype != kF32;
     AM_NO_UNROLL for (i32 k = restart - kAhead; k <= end; ++k) {
       meet();
       if (k >= restart && k < first) catch_up(walker, stage(k), strip);
       if (has_output(k)) {
         if (!is_simple) Output<E, true>(walker, row[k], stage(k).x[strip]).expect();
         Sums<E> y;
-        // Between the chunks of a simple row there is nothing to look up.
+        // Within a run of the state, a simple output needs nothing looked up.
         AM_NO_UNROLL for (;; ++k, meet()) {
+          const bool goes_on = is_simple && k + 1 < end && is_inner(k);
           scan(walker, k, strip, y);
-          if (!is_simple || k + 1 == end) break;
+          if (!goes_on) break;
           Output<E, true>::put(stage(k).x[strip], y);
         }
         const Chunk chunk = row[k];
