@@ -34,7 +34,7 @@ def empty_checkpoints(inputs: ScanInputs) -> Tensor | None:
         room = torch.empty_like(u)
         if room.stride(2) == 1:
             return room
-    return u.new_empty((batch, (seqlen - 1) // _STEPS, dim, floats), dtype=torch.float32)
+    return u.new_empty(size=(batch, (seqlen - 1) // _STEPS, dim, floats), dtype=torch.float32)
 
 
 def _fill_tokens(inputs: ScanInputs, floats: int) -> bool:
