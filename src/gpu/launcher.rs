@@ -92,6 +92,10 @@ impl Gpu {
         if previous.is_some() {
             self.driver.set_context(self.context)?;
         }
+        // A thread with no context counts as being on GPU 0, so it may keep that one. torch's own
+        // calls there would otherwise warn that they found none.
+        let is_first = matches!(self.location, Location::Gpu(_, 0));
+        let previous = previous.filter(|&handle| !(is_first && handle == Handle(0)));
         Ok(Bound { driver: self.driver, previous })
     }
 

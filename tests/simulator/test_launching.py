@@ -1,5 +1,6 @@
-"""How the package drives HIP, against the test double: devices, streams, capture and failures."""
+"""How the package drives a GPU, against the test doubles: devices, streams, capture and failures."""
 
+import ctypes
 import threading
 
 import pytest
@@ -61,6 +62,25 @@ def test_another_thread_gets_its_own_device_back(machine, last_device):
     thread.join()
     assert seen == [last_device]
     assert replay.is_done()
+
+
+def test_a_thread_without_a_cuda_context_keeps_the_first_gpus(machine):
+    """cuBLAS, which may come next on one of autograd's threads, warns if it finds none."""
+    if not machine.devices["cuda"]:
+        pytest.skip("needs a simulated NVIDIA card")
+    before, after = ctypes.c_void_p(), ctypes.c_void_p()
+
+    def work():
+        machine.cuda.cuCtxGetCurrent(ctypes.byref(before))
+        with machine.computing_on(machine.devices["cuda"][0]):
+            linear()
+        machine.cuda.cuCtxGetCurrent(ctypes.byref(after))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert before.value is None
+    assert after.value is not None
 
 
 def test_tensors_on_two_devices_are_refused(machine, last_device):
