@@ -1,4 +1,4 @@
-"""How the package drives a GPU, against the test doubles: devices, streams, capture and failures."""
+"""How the package drives a GPU, against test doubles: devices, streams, capture and failures."""
 
 import ctypes
 import threading
