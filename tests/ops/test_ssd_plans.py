@@ -5,7 +5,7 @@ import torch
 
 from anymamba import mamba_chunk_scan_combined
 from tests.support.ssd import check_ssd, ssd_inputs
-from tests.support.tensors import DTYPES, packing
+from tests.support.tensors import DTYPES, laid_out, packing
 
 F32, F16, BF16 = DTYPES
 UNGATED = ("D", "dt_bias", "initial_states")
@@ -33,6 +33,17 @@ def test_packed_strips_in_pairs(device):
     arguments |= packing(device, [70, 0, 3, 150], (1, 300))
     starts = torch.randn(4, 6, 16, 16, device=device)
     check_ssd(arguments, backward=False, varlen_initial_states=starts, return_varlen_states=True)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize(
+    ("nheads", "seqlen", "unaligned"), [(12, 150, ()), (1, 300, ("z",)), (1, 150, ("x",))], ids=str
+)
+def test_wide_states_that_a_relay_does_not_take(device, dtype, nheads, seqlen, unaligned):
+    """Many short rows and unaligned views go to a single team, with two, three or one stages."""
+    arguments = ssd_inputs(device, dtype, seqlen=seqlen, nheads=nheads, dstate=128, optional=GATED)
+    arguments |= {name: laid_out(arguments[name], offset=1) for name in unaligned}
+    check_ssd(arguments, backward=False, return_final_states=True)
 
 
 @pytest.mark.parametrize(
