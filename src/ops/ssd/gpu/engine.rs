@@ -47,10 +47,18 @@ const fn trades_registers(_: u32, matrix: Matrix) -> bool {
     matches!(matrix, Matrix::Wgmma)
 }
 
+/// An instance, from its kind, the parts of its name and its template's arguments.
 macro_rules! kernel {
-    ($threads:literal, $params:ty, $kind:literal, $suffix:expr, $engine:literal $(, $more:literal)*) => {
+    (states $($rest:tt)+) => { kernel!(SsdStatesParams, "states", 256 $($rest)+) };
+    (forward $($rest:tt)+) => { kernel!(SsdForwardParams, "forward", 256 $($rest)+) };
+    (relay $($rest:tt)+) => { kernel!(SsdForwardParams, "relay", 256 $($rest)+, 1) };
+    (pair_relay $($rest:tt)+) => { kernel!(SsdForwardParams, "relay", 384 $($rest)+, 2) };
+    (backward $($rest:tt)+) => { kernel!(SsdBackwardParams, "backward", 256 $($rest)+) };
+    (wave64_backward $($rest:tt)+) => { kernel!(SsdBackwardParams, "backward", 512 $($rest)+) };
+    ($params:ty, $kind:literal, $threads:literal, [$($name:literal),+], $engine:literal
+     $(, $more:literal)*) => {
         Kernel::new::<$params>(
-            concat!("ssd_", $kind, "_", $suffix),
+            concat!("ssd_", $kind $(, "_", $name)+),
             concat!("ssd::", $kind, "<ssd::", $engine, $(", ", $more,)* ">"),
             $threads,
             1,
@@ -65,74 +73,47 @@ macro_rules! matrix_engine {
             tile_bytes: PLANE_BYTES,
             wide_bytes: 2 * PLANE_BYTES,
             copied: Some($dtype),
-            states: kernel!(256, SsdStatesParams, "states", $suffix, $engine)
-                .only(has_matrix_units),
+            states: kernel!(states, [$suffix], $engine).only(has_matrix_units),
             forwards: [
-                Some(
-                    kernel!(256, SsdForwardParams, "forward", concat!($suffix, "_64"), $engine, 1)
-                        .only(has_matrix_units),
-                ),
-                Some(
-                    kernel!(256, SsdForwardParams, "forward", concat!($suffix, "_128"), $engine, 2)
-                        .only(holds_two_tiles),
-                ),
+                Some(kernel!(forward, [$suffix, "64"], $engine, 1).only(has_matrix_units)),
+                Some(kernel!(forward, [$suffix, "128"], $engine, 2).only(holds_two_tiles)),
             ],
             relays: Some([
                 [
-                    kernel!(256, SsdForwardParams, "relay", concat!($suffix, "_64"), $engine, 1, 1)
-                        .only(has_mma),
-                    kernel!(
-                        256,
-                        SsdForwardParams,
-                        "relay",
-                        concat!($suffix, "_128"),
-                        $engine,
-                        2,
-                        1
-                    )
-                    .only(has_mma),
+                    kernel!(relay, [$suffix, "64"], $engine, 1).only(has_mma),
+                    kernel!(relay, [$suffix, "128"], $engine, 2).only(has_mma),
                 ],
                 [
-                    kernel!(
-                        384,
-                        SsdForwardParams,
-                        "relay",
-                        concat!($suffix, "_2x64"),
-                        $engine,
-                        1,
-                        2
-                    )
-                    .only(trades_registers),
-                    kernel!(
-                        384,
-                        SsdForwardParams,
-                        "relay",
-                        concat!($suffix, "_2x128"),
-                        $engine,
-                        2,
-                        2
-                    )
-                    .only(trades_registers),
+                    kernel!(pair_relay, [$suffix, "2x64"], $engine, 1).only(trades_registers),
+                    kernel!(pair_relay, [$suffix, "2x128"], $engine, 2).only(trades_registers),
                 ],
             ]),
             backwards: [
                 Some(
-                    kernel!(256, SsdBackwardParams, "backward", $suffix, $engine)
+                    kernel!(backward, [$suffix], $engine)
                         .only(|wave, matrix| wave == 32 && has_matrix_units(wave, matrix)),
                 ),
                 Some(
-                    kernel!(
-                        512,
-                        SsdBackwardParams,
-                        "backward",
-                        concat!($suffix, "_wave64"),
-                        $engine
-                    )
-                    .only(|wave, matrix| wave == 64 && has_matrix_units(wave, matrix)),
+                    kernel!(wave64_backward, [$suffix, "wave64"], $engine)
+                        .only(|wave, matrix| wave == 64 && has_matrix_units(wave, matrix)),
                 ),
             ],
         }
     };
+}
+
+/// An engine whose inputs have `parts` parts of bfloat16, with no forward or backward kernel yet.
+const fn split_engine(parts: usize, states: Kernel) -> Engine {
+    Engine {
+        size: 64,
+        tile_bytes: parts * PLANE_BYTES,
+        wide_bytes: parts * PLANE_BYTES,
+        copied: None,
+        states: states.only(has_mma),
+        forwards: [None, None],
+        relays: None,
+        backwards: [None, None],
+    }
 }
 
 static BF16: Engine = matrix_engine!("bf16", "Bf16", DType::BF16);
@@ -142,40 +123,22 @@ static FMA: Engine = Engine {
     tile_bytes: 32 * 32 * 4,
     wide_bytes: 32 * 32 * 4,
     copied: Some(DType::F32),
-    states: kernel!(256, SsdStatesParams, "states", "fma", "Fma"),
-    forwards: [None, Some(kernel!(256, SsdForwardParams, "forward", "fma", "Fma", 2))],
+    states: kernel!(states, ["fma"], "Fma"),
+    forwards: [None, Some(kernel!(forward, ["fma"], "Fma", 2))],
     relays: None,
-    backwards: [Some(kernel!(256, SsdBackwardParams, "backward", "fma", "Fma")), None],
+    backwards: [Some(kernel!(backward, ["fma"], "Fma")), None],
 };
 
 /// For float32 outputs. With one tile of the state, two blocks fit a unit of an H100.
 static THIRDS: Engine = Engine {
-    size: 64,
-    tile_bytes: 3 * PLANE_BYTES,
-    wide_bytes: 3 * PLANE_BYTES,
-    copied: None,
-    states: kernel!(256, SsdStatesParams, "states", "thirds", "Thirds").only(has_mma),
-    forwards: [
-        Some(kernel!(256, SsdForwardParams, "forward", "thirds", "Thirds", 1).only(has_mma)),
-        None,
-    ],
-    relays: None,
-    backwards: [None, None],
+    forwards: [Some(kernel!(forward, ["thirds"], "Thirds", 1).only(has_mma)), None],
+    ..split_engine(3, kernel!(states, ["thirds"], "Thirds"))
 };
 
 /// For float32 gradients.
 static HALVES: Engine = Engine {
-    size: 64,
-    tile_bytes: 2 * PLANE_BYTES,
-    wide_bytes: 2 * PLANE_BYTES,
-    copied: None,
-    states: kernel!(256, SsdStatesParams, "states", "halves", "Halves").only(has_mma),
-    forwards: [None, None],
-    relays: None,
-    backwards: [
-        Some(kernel!(256, SsdBackwardParams, "backward", "halves", "Halves").only(has_mma)),
-        None,
-    ],
+    backwards: [Some(kernel!(backward, ["halves"], "Halves").only(has_mma)), None],
+    ..split_engine(2, kernel!(states, ["halves"], "Halves"))
 };
 
 const fn of(kernel: &Option<Kernel>) -> &Kernel {
