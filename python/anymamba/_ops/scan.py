@@ -25,9 +25,6 @@ class ScanInputs(NamedTuple):
     delta_softplus: bool = False
 
 
-_GRADIENTS = tuple(f"d{name}" for name in ScanInputs._fields[:9])
-
-
 def _is_complex(array: Array) -> bool:
     return array.dtype.kind == "c" if isinstance(array, ndarray) else array.dtype.is_complex
 
@@ -78,14 +75,17 @@ def scan_backward(
     dout: Array,
     dlast_state: Array | None = None,
     *,
+    du: Array | None = None,
+    dB: Array | None = None,
+    dC: Array | None = None,
+    dz: Array | None = None,
     out: Array | None = None,
-    **rooms: Array | None,
 ) -> list[Any]:
     """The gradients of the first nine ``inputs``, with None for an absent one.
 
-    Those in ``rooms``, such as ``dz``, are filled in place. ``out`` gets the forward result again.
+    Those that are given are filled in place, and ``out`` gets the forward result again.
     """
-    given = [rooms.get(name) for name in _GRADIENTS]
+    given = (du, None, None, dB, dC, None, dz, None, None)
     gradients = [
         empty_like(value) if room is None and value is not None else room
         for value, room in zip(inputs[:9], given, strict=True)
