@@ -235,7 +235,9 @@ class Tokens {
       u32 packed[kWords];
       AM_UNROLL for (int i = 0; i < kWords; ++i)
         packed[i] = kWords == kEach ? words[i] : words[2 * i] | words[2 * i + 1] << 16;
-      return store_shared_run<kWords>(reinterpret_cast<u32*>(share.slot), packed);
+      AM_UNROLL for (int i = 0; i < kWords; i += 4)
+        store_shared_four(reinterpret_cast<u32*>(share.slot) + i, packed + i);
+      return;
     }
     AM_UNROLL for (int i = 0; i < kEach; ++i)
       *reinterpret_cast<Bits*>(share.slot + i * share.slot_stride) = Bits(words[i]);

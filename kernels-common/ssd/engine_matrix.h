@@ -93,7 +93,7 @@ struct MatrixEngine {
         split_pair<PARTS>(words + i, 4, values[2 * i], values[2 * i + 1]);
       }
       AM_UNROLL for (int part = 0; part < PARTS; ++part) {
-        store_shared_run<4>(reinterpret_cast<u32*>(plane[part].at(row, column)), words + 4 * part);
+        store_shared_four(reinterpret_cast<u32*>(plane[part].at(row, column)), words + 4 * part);
       }
     }
 

@@ -157,8 +157,8 @@ class Walk {
     }
     Quad* const to = shared_tokens() + share * kTokenPitch + channel;
     AM_UNROLL for (int half = 0; half < 2; ++half) {
-      store_shared_run<4>(to[2 * half * kChannels].value, steps + 4 * half);
-      store_shared_run<4>(to[(2 * half + 1) * kChannels].value, inputs + 4 * half);
+      store_shared_four(to[2 * half * kChannels].value, steps + 4 * half);
+      store_shared_four(to[(2 * half + 1) * kChannels].value, inputs + 4 * half);
     }
   }
 
@@ -212,7 +212,7 @@ class Walk {
       if (REVERSE || (turn + 1) % kHeld != 0) continue;
       Quad* const to = parts() + run * kPartPitch + lane;
       AM_UNROLL for (int i = q + 1 - kHeld; i <= q; ++i)
-        store_shared_run<4>(to[i / 2 * kPartPitch + i % 2 * kWave].value, outputs[i].value);
+        store_shared_four(to[i / 2 * kPartPitch + i % 2 * kWave].value, outputs[i].value);
     }
   }
 
