@@ -20,7 +20,8 @@ _BOTH: list[dict[str, Any]] = [
 
 def cases(library: Library) -> Iterator[Case]:
     images = {"batch": 32, "dim": 384, "seqlen": 3136}
-    for change in [*_BOTH, images, {"dstate": 1}, {"channel_last": True}]:
+    patches = {"batch": 32, "seqlen": 196, "dstate": 1, "ngroups": 4, "dtype": torch.float32}
+    for change in [*_BOTH, images, {"dstate": 1}, patches, {"channel_last": True}]:
         yield from scan.cases_of(library, **{"batch": 8, "dim": 1536, "seqlen": 2048, **change})
     few_heads = {"batch": 1, "seqlen": 16384, "nheads": 16}
     for change in [*_BOTH, {"nheads": 128}, few_heads, {"gated": True}]:

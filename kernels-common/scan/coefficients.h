@@ -73,8 +73,8 @@ struct Coefficients {
   }
 
   static AM_DEVICE void put_run(float* to, const float* values) {
-    store_shared_run<4>(to, values);
-    store_shared_run<4>(to + 4 * LANES, values + 4);
+    store_shared_four(to, values);
+    store_shared_four(to + 4 * LANES, values + 4);
   }
 
   // A lane's steps of one state. `row` is that state's row, plus 4 floats for each earlier lane.

@@ -18,16 +18,17 @@ AM_DEVICE Number from_earlier(Number value) {
   });
 }
 
-template <int BY, int LANES, class Number>
+template <int BY, int LANES, int DIRECTION, class Number>
 AM_DEVICE Number inclusive_scan(i32 time, Number through, Number added) {
   if constexpr (BY >= LANES) {
     return added;
   } else {
-    const Number earlier = from_earlier<BY, LANES>(added);
+    const Number earlier = from_earlier<DIRECTION * BY, LANES>(added);
     added = choose(time >= BY, mad(through, earlier, added), added);
     // Lanes below BY are complete, so it does not matter what they multiply by here.
-    if constexpr (2 * BY < LANES) through = through * from_earlier<BY, LANES>(through);
-    return inclusive_scan<2 * BY, LANES>(time, through, added);
+    if constexpr (2 * BY < LANES)
+      through = through * from_earlier<DIRECTION * BY, LANES>(through);
+    return inclusive_scan<2 * BY, LANES, DIRECTION>(time, through, added);
   }
 }
 
@@ -59,15 +60,15 @@ AM_DEVICE Number entering_of_four(i32 time, Number carried, Number through, Numb
   return choose(time == 0, carried, first);
 }
 
-// The same for any number of lanes.
-template <int LANES, class Number>
+// The same for any number of lanes. With DIRECTION -1, `time` counts them from the last.
+template <int LANES, int DIRECTION = 1, class Number>
 AM_DEVICE Number entering(i32 time, Number carried, Number through, Number added) {
-  if constexpr (LANES == 4) {
+  if constexpr (LANES == 4 && DIRECTION == 1) {
     return entering_of_four(time, carried, through, added);
   } else {
     added = choose(time == 0, mad(through, carried, added), added);
-    return choose(time == 0, carried,
-                  from_earlier<1, LANES>(inclusive_scan<1, LANES>(time, through, added)));
+    added = inclusive_scan<1, LANES, DIRECTION>(time, through, added);
+    return choose(time == 0, carried, from_earlier<DIRECTION, LANES>(added));
   }
 }
 

@@ -44,6 +44,7 @@ pub static UNITS: &[&Unit] = &[
     &scan::FORWARD_UNIT,
     &scan::BACKWARD_UNIT,
     &scan::DENSE_UNIT,
+    &scan::LEAN_UNIT,
     &ssd::STEPS_UNIT,
     &ssd::FORWARD_UNIT,
     &ssd::RELAY_UNIT,

@@ -30,6 +30,13 @@ def test_selective_scan(device, dtype, seqlen, kind, backward):
     check_scan(arguments, backward=backward)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("seqlen", "backward"), [(136, True), (1028, False)])
+def test_selective_scan_with_one_state(device, dtype, seqlen, backward):
+    arguments = scan_inputs(device, dtype, batch=1, dim=3, seqlen=seqlen, dstate=1)
+    check_scan(arguments, backward=backward)
+
+
 def test_packed_selective_scan(device):
     arguments = scan_inputs(device, BF16, batch=1, dim=3, seqlen=20, dstate=4, sequences=2)
     check_scan(arguments, cu_seqlens=packing(device, [7, 11], (1, 20))["cu_seqlens"])

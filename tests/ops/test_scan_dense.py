@@ -13,6 +13,7 @@ from tests.support.scan import (
     OPTIONAL,
     TOKEN_TENSORS,
     channel_last,
+    check_far_apart,
     check_scan,
     gradients_for,
     results_and_gradients,
@@ -20,7 +21,7 @@ from tests.support.scan import (
     scan_recurrence,
     tokens_as,
 )
-from tests.support.tensors import DTYPES, exact, far_apart, with_gradients
+from tests.support.tensors import DTYPES, exact, with_gradients
 
 F32, F16, BF16 = DTYPES
 widths = pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
@@ -100,17 +101,7 @@ def test_arriving_gradients_may_have_any_strides(device, layout):
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "channel", "last"])
 @pytest.mark.parametrize("name", ["u", "B", "initial_state", "dout"])
 def test_offsets_past_32_bits_from_strides_within_them(device, name, axis):
-    arguments = wide_inputs(device, batch=4)
-    dlast = torch.randn_like(arguments["initial_state"])
-    arguments["initial_state"] = arguments["initial_state"].bfloat16()
-    arguments["dout"] = torch.randn_like(arguments["u"])
-
-    def run(dout, **arguments):
-        return gradients_for(arguments, dout, dlast)
-
-    wide = arguments | {name: far_apart(arguments[name], axis)}
-    for ours, wanted in zip(run(**wide), run(**arguments), strict=True):
-        assert_accurate(ours, wanted)
+    check_far_apart(wide_inputs(device, batch=4), name, axis)
 
 
 @pytest.mark.parametrize(
@@ -148,9 +139,10 @@ def test_nan_reaches_no_earlier_step(device):
     torch.testing.assert_close(selective_scan_fn(**arguments)[0], clean, equal_nan=True)
 
 
-@pytest.mark.parametrize("seqlen", [72, 75])
-def test_the_native_module_recomputes_the_output(device, seqlen):
-    arguments = wide_inputs(device, F32, seqlen=seqlen, groups=(1, 1), optional=OPTIONAL[:3])
+@pytest.mark.parametrize(("seqlen", "dstate"), [(72, 16), (75, 16), (136, 1)])
+def test_the_native_module_recomputes_the_output(device, seqlen, dstate):
+    sizes = {"seqlen": seqlen, "dstate": dstate, "groups": (1, 1)}
+    arguments = wide_inputs(device, F32, **sizes, optional=OPTIONAL[:3])
     tensors = list(arguments.values())[:8]
     wide = {name: exact(value) for name, value in with_gradients(arguments).items()}
     wanted, _ = scan_recurrence(**wide)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from anymamba import selective_scan_fn
-from tests.support.accuracy import assert_matches_reference, differentiate
-from tests.support.tensors import laid_out, with_gradients
+from tests.support.accuracy import assert_accurate, assert_matches_reference, differentiate
+from tests.support.tensors import far_apart, laid_out, with_gradients
 
 OPTIONAL = ("D", "z", "delta_bias", "initial_state")
 TOKEN_TENSORS = ("u", "delta", "B", "C", "z")
@@ -166,6 +166,20 @@ def gradients_for(arguments, *arriving):
     leaves = [value for value in arguments.values() if torch.is_tensor(value)]
     results = selective_scan_fn(**arguments)
     return *results, *torch.autograd.grad(results, leaves, arriving)
+
+
+def check_far_apart(arguments, name, axis):
+    """Nothing changes if that axis of an argument, or of "dout", spans over 32 bits."""
+    dlast = torch.randn_like(arguments["initial_state"])
+    arguments["initial_state"] = arguments["initial_state"].bfloat16()
+    arguments["dout"] = torch.randn_like(arguments["u"])
+
+    def run(dout, **arguments):
+        return gradients_for(arguments, dout, dlast)
+
+    wide = arguments | {name: far_apart(arguments[name], axis)}
+    for ours, wanted in zip(run(**wide), run(**arguments), strict=True):
+        assert_accurate(ours, wanted)
 
 
 results_and_gradients = functools.partial(differentiate, selective_scan_fn)

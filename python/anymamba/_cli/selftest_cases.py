@@ -30,6 +30,7 @@ def cases(device: torch.device) -> Iterator[Call]:
         yield _varlen_states(draw.without_gradients())
         yield workloads.selective_scan(draw, 1, 4, 300)
         yield workloads.selective_scan(draw, 2, 70, 19)
+        yield workloads.selective_scan(draw, 1, 5, 132, dstate=1)
         yield _packed(draw, workloads.selective_scan(draw, 1, 6, 45))
         yield workloads.chunk_scan(draw, 1, 150, 2, headdim=32, dstate=32)
         yield workloads.selective_state_update(draw, 2, 70, 16)

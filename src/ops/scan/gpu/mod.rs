@@ -3,11 +3,14 @@
 mod backward;
 mod dense;
 mod forward;
+mod lean;
 
 pub use backward::UNIT as BACKWARD_UNIT;
 pub use dense::UNIT as DENSE_UNIT;
 pub use forward::UNIT as FORWARD_UNIT;
+pub use lean::UNIT as LEAN_UNIT;
 
+use self::lean::Lean;
 use super::{Backward, Coefficients, Forward, Inputs};
 use crate::error::Result;
 use crate::gpu::{Array, Device, Divisor, Launch, Scratch, View, to_i32};
@@ -61,6 +64,9 @@ pub fn forward(
     device: &Device,
     scratch: &mut dyn Scratch,
 ) -> Result<Vec<Launch>> {
+    if let Some(lean) = Lean::for_forward(problem, device) {
+        return Ok(vec![lean.forward(problem)?]);
+    }
     match dense::Walk::forward(problem, device) {
         Some(walk) => walk.plan(problem, scratch),
         None => Ok(vec![forward::plan(problem, device)?]),
@@ -83,9 +89,12 @@ pub fn backward(
             scratch,
         )?;
     }
-    launches.extend(match dense::Gradients::new(&problem, device) {
-        Some(gradients) => gradients.plan(&problem, device, scratch)?,
-        None => backward::plan(&problem, device, scratch)?,
+    launches.extend(if let Some(lean) = Lean::for_backward(&problem, device) {
+        lean.backward(&problem, device, scratch)?
+    } else if let Some(gradients) = dense::Gradients::new(&problem, device) {
+        gradients.plan(&problem, device, scratch)?
+    } else {
+        backward::plan(&problem, device, scratch)?
     });
     Ok(launches)
 }

@@ -1,0 +1,92 @@
+"""The selective scan with one state on aligned rows, for which GPUs have kernels of their own."""
+
+import math
+
+import pytest
+import torch
+
+from tests.support.accuracy import assert_accurate
+from tests.support.scan import (
+    LAYOUTS,
+    OPTIONAL,
+    check_far_apart,
+    check_scan,
+    gradients_for,
+    results_and_gradients,
+    scan_inputs,
+    tokens_as,
+)
+from tests.support.tensors import DTYPES, exact, laid_out
+
+F32, F16, BF16 = DTYPES
+
+
+def lean_inputs(device, dtype=F32, **sizes):
+    return scan_inputs(device, dtype, **{"dim": 21, "seqlen": 136, "dstate": 1} | sizes)
+
+
+@pytest.mark.parametrize(("dtype", "seqlen"), [(F32, 1028), (F16, 1024), (BF16, 1160)], ids=str)
+def test_long_rows(device, dtype, seqlen):
+    check_scan(lean_inputs(device, dtype, dim=5, seqlen=seqlen))
+
+
+@pytest.mark.parametrize("seqlen", [68, 72, 128, 132, 196, 256, 392])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_any_length_in_fours(device, dtype, seqlen):
+    check_scan(lean_inputs(device, dtype, seqlen=seqlen))
+
+
+@pytest.mark.parametrize("name", ["u", "C"])
+def test_runs_that_are_aligned_in_fours_alone(device, name):
+    arguments = lean_inputs(device, F16)
+    check_scan(arguments | {name: laid_out(arguments[name], pad=4, offset=4)})
+
+
+@pytest.mark.parametrize(("dim", "groups"), [(1, (1, 1)), (32, (1, 1)), (68, (4, 4)), (24, (2, 3))])
+def test_any_channels_and_groups(device, dim, groups):
+    check_scan(lean_inputs(device, dim=dim, groups=groups))
+
+
+@pytest.mark.parametrize("optional", [(), *((name,) for name in OPTIONAL)], ids=str)
+def test_each_optional_tensor_is_optional(device, optional):
+    check_scan(lean_inputs(device, BF16, optional=optional), return_last_state=False)
+
+
+def test_steps_without_softplus_may_be_negative(device):
+    arguments = lean_inputs(device, optional=())
+    check_scan(arguments, delta=0.02 * arguments["delta"] + 0.05, delta_softplus=False)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout(device, layout):
+    check_scan(tokens_as(LAYOUTS[layout], lean_inputs(device, BF16)))
+
+
+def test_the_checkpoints_serve_a_gradient_of_any_layout(device):
+    arguments = lean_inputs(device, dim=50)
+    dout, dlast = torch.randn_like(arguments["u"]), torch.randn_like(arguments["initial_state"])
+    wanted = gradients_for(arguments, dout, dlast)
+    got = gradients_for(arguments, LAYOUTS["axes reversed"](dout), dlast)
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert_accurate(ours, exact(theirs))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("name", "axis"), [("u", 0), ("u", 1), ("B", 0), ("dout", 1)])
+def test_offsets_past_32_bits(device, name, axis):
+    check_far_apart(lean_inputs(device, BF16, batch=4, dim=40), name, axis)
+
+
+@pytest.mark.parametrize("size", ["batch", "dim"])
+def test_empty_inputs(device, size):
+    check_scan(lean_inputs(device, **{size: 0}))
+
+
+def test_nan_reaches_no_earlier_step_and_no_other_channel(device):
+    arguments = lean_inputs(device)
+    clean = results_and_gradients(arguments)
+    arguments["u"][:, -1, 133] = arguments["delta"][:, -1, 133] = math.nan
+    spoiled = results_and_gradients(arguments)
+    assert torch.equal(spoiled["result 0"][..., :133], clean["result 0"][..., :133])
+    for name in ("result 0", "result 1", "du", "ddelta", "dz", "dinitial_state"):
+        assert torch.equal(spoiled[name][:, :-1], clean[name][:, :-1]), name
