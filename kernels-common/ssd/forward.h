@@ -23,7 +23,7 @@ class Forward {
       // With three stages that can wait until the waves have nothing else to do.
       const bool is_late = kAsyncCopies && ahead == 2 && k >= first;
       // With one, it can start once the round before has read its tiles.
-      const bool is_early = E::kSplitsCopies && layout.copyable && Output<E, false>::spares_tile(p);
+      const bool is_early = Output<E, false>::kSparesTile && layout.copyable;
       const bool is_loaded = is_early && k > first;
       if (is_late) await_copies<1>();
       if (!is_late && k >= first) await_copies<0>();

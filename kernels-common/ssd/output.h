@@ -4,6 +4,7 @@
 // before. The last applies the gate, and rounds once. A tensor's layout changes no bit.
 #pragma once
 
+#include "fragments.h"
 #include "place.h"
 
 namespace am::ssd {
@@ -35,30 +36,59 @@ class Output {
   }
 
   // Whether nothing passes through the tile of x.
-  static AM_DEVICE bool spares_tile(const SsdForwardParams& p) {
-    return E::kFine && has_floats(p.out) && (!p.z.present() || has_floats(p.z));
-  }
+  static constexpr bool kSparesTile = E::kSplitsCopies;
 
   static AM_DEVICE void put(typename E::Tile& x_tile, const Sums<E>& y) {
     wave_barrier();
     x_tile.template put<true>(y.value);
   }
 
-  // Stores y as float32, or else leaves it in the tile and returns true.
+  // The chunk of z, laid out as y is. Where the tile is spared, it may be of any tensor like z.
+  AM_DEVICE Sums<E> load(const View<4>& view) const {
+    if (E::kFine && has_floats(view)) return load_floats(view, chunk.used());
+    if constexpr (kSparesTile) return load_sums<E>(turned(view), patch(view, chunk.used()));
+    wave_barrier();
+    if (PLAIN || (!E::kFine && p.is_plain)) {
+      Packed<u32, 4> words[kRunsEach] = {};
+      each_run<true>(view, chunk.used(), [&](int i, const Run& run) {
+        if (run.count > 0) words[i] = load_packed<4>(run.in(view));
+      });
+      each_run<true>(view, 0,
+                     [&](int i, const Run& run) { store_packed(run.in(x_tile), words[i]); });
+    } else {
+      each_run<false>(view, chunk.used(), [&](int, const Run& run) {
+        float values[8];
+        Eight::read(values, view, run.offset, run.count);
+        x_tile.put_eight(run.token, run.feature, values);
+      });
+    }
+    wave_barrier();
+    typename E::Operand read;
+    read.template read<true>(x_tile);
+    Sums<E> values;
+    AM_UNROLL for (int i = 0; i < E::kValues; ++i) values[i] = read[i];
+    return values;
+  }
+
+  // Stores y, or else leaves it in the tile and returns true.
   AM_DEVICE bool finish(Sums<E>& y, const Sums<E>& earlier) const {
     if (p.earlier.present()) {
       AM_UNROLL for (int i = 0; i < E::kValues; ++i) y[i] += earlier[i];
     }
     if (p.z.present()) {
-      const Sums<E> z = load_gate();
+      const Sums<E> z = load(p.z);
       AM_UNROLL for (int i = 0; i < E::kValues; ++i) y[i] *= silu(z[i]);
     }
     if (has_floats(p.out)) {
       each_float(p.out, chunk.length(), [&](int i, float* at) { *at = y[i]; });
       return false;
     }
-    put(x_tile, y);
-    return true;
+    if constexpr (kSparesTile) {
+      store_sums(turned(p.out), patch(p.out, chunk.length()), y);
+    } else {
+      put(x_tile, y);
+    }
+    return !kSparesTile;
   }
 
   // Stores what `finish` left in the tile, where no other team does.
@@ -96,6 +126,14 @@ class Output {
 
   static AM_DEVICE bool has_floats(const View<4>& view) {
     return view.dtype == kF32 && view.is_aligned_along(3);
+  }
+
+  // The view with features and tokens for its last axes, and the chunk's place in it.
+  static AM_DEVICE View<4> turned(const View<4>& view) {
+    return {view.data, {0, 0, view.stride[3], view.stride[1]}, view.dtype, 0};
+  }
+  AM_DEVICE Patch patch(const View<4>& view, i32 tokens) const {
+    return {place.offset(view, chunk.start), place.features(), tokens};
   }
 
   // Calls `visit(i, address)` for each value that exists.
@@ -147,31 +185,6 @@ class Output {
     } else {
       AM_NO_UNROLL for (int i = 0; i < kRunsEach; ++i) step(i);
     }
-  }
-
-  AM_DEVICE Sums<E> load_gate() const {
-    if (E::kFine && has_floats(p.z)) return load_floats(p.z, chunk.used());
-    wave_barrier();
-    if (PLAIN || (!E::kFine && p.is_plain)) {
-      Packed<u32, 4> words[kRunsEach] = {};
-      each_run<true>(p.z, chunk.used(), [&](int i, const Run& run) {
-        if (run.count > 0) words[i] = load_packed<4>(run.in(p.z));
-      });
-      each_run<true>(p.z, 0,
-                     [&](int i, const Run& run) { store_packed(run.in(x_tile), words[i]); });
-    } else {
-      each_run<false>(p.z, chunk.used(), [&](int, const Run& run) {
-        float values[8];
-        Eight::read(values, p.z, run.offset, run.count);
-        x_tile.put_eight(run.token, run.feature, values);
-      });
-    }
-    wave_barrier();
-    typename E::Operand turned;
-    turned.template read<true>(x_tile);
-    Sums<E> z;
-    AM_UNROLL for (int i = 0; i < E::kValues; ++i) z[i] = turned[i];
-    return z;
   }
 
   const Place<E>& place;

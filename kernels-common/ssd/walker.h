@@ -1,4 +1,4 @@
-// What both schedules of the forward pass share. A team walks its `Place` with N_TILES tiles of the
+// What all schedules of the forward pass share. A team walks its `Place` with N_TILES tiles of the
 // state in its registers.
 //
 // It works on the transposed output, features by tokens, so that the state is a left factor and
@@ -64,8 +64,8 @@ struct Walker : Place<E> {
   }
 
   // Starts taking the state through a chunk.
-  template <class Meanwhile>
-  AM_DEVICE void advance(const typename E::Operand& x, const typename E::Tile* b, const Step* step,
+  template <class Values, class Meanwhile>
+  AM_DEVICE void advance(const Values& x, const typename E::Tile* b, const Step* step,
                          Meanwhile meanwhile) {
     update<E, N_TILES>(state, weighted<E>(x, step, [](const Step& at) { return at.weight; }), b,
                        step, meanwhile);
@@ -76,7 +76,8 @@ struct Walker : Place<E> {
   }
 
   // Makes `state C^T` all of y but what the chunk's own tokens add through M.
-  AM_DEVICE void decay_and_skip(Sums<E>& y, const typename E::Operand& x, const Step* step) const {
+  template <class Values>
+  AM_DEVICE void decay_and_skip(Sums<E>& y, const Values& x, const Step* step) const {
     each_by_column<E>(step, [&](int i, const Step& at) {
       y[i] = fma(skips[E::slot(i)], x[i], y[i] * at.from_start<E::kFine>());
     });
