@@ -21,6 +21,8 @@ struct Across {
       if (!strip.has(n)) continue;
       Sums<E> db, dc;
       dc.template set_products<false>(&strip.dy(), &strip.before(n));
+      if constexpr (kHasRemainder<E>)
+        dc.template add_another<false>(strip.remainder(), strip.before(n));
       // With wide operands, the products take turns with the registers.
       if constexpr (E::kFine) {
         E::template await<0>();

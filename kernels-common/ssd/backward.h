@@ -70,10 +70,11 @@ class Backward {
   using Tile = typename E::Tile;
 
   AM_DEVICE i32 stages() const { return stages_for<E>(p.stages); }
-  // Shared memory: a tile for dx; B and C; each stage's x, dy, S and dS; then the scalars.
+  // Shared memory: a tile for dx; B and C; each stage's x, dy, S, dS and any remainder of dy; then
+  // the scalars.
   AM_DEVICE Tile* coefficients() const { return shared_memory<Tile>() + 1; }
   AM_DEVICE Tile* tokens(i32 stage) const {
-    return coefficients() + 2 * p.n_tiles + stage * (2 + 2 * p.n_tiles);
+    return coefficients() + 2 * p.n_tiles + stage * (2 + 2 * p.n_tiles + kHasRemainder<E>);
   }
   AM_DEVICE Step* steps(i32 stage) const {
     return reinterpret_cast<Step*>(tokens(stages())) + stage * E::kSize;
@@ -145,6 +146,8 @@ class Backward {
           tiles_of(index), chunk, [&](i32 which) { return tile(which, stage); },
           [&](i32 which) { return source(which, index); });
     }
+    if (kHasRemainder<E> && is_across) load_remainder(chunk, index, stage);
+    if (kAsyncCopies && !p.is_first && !is_across) expect_carry(chunk, index);
     const bool exists = is_across ? has_after(p.kept, layout, chunk) : has_before(p.kept, chunk);
     const u8* from = kept(chunk, index);
     // No other steps may be read, as other blocks' findings may be replacing them.
@@ -159,6 +162,19 @@ class Backward {
     }
     load_steps<E>(steps(stage), own_steps, chunk);
     commit_copies();
+  }
+
+  AM_DEVICE void expect_carry(const Chunk& chunk, i32 index) const {
+    const Source x = source(0, index);
+    const u32 thread = afresh(thread_index());
+    const i32 token = thread / 2, feature = x.first + thread % 2 * E::kSize / 2;
+    if (token < chunk.used() && feature < x.total)
+      prefetch(p.carry.as<float>() + p.carry.offset(x.row, x.head, chunk.start + token) + feature);
+  }
+
+  AM_DEVICE void load_remainder(const Chunk& chunk, i32 index, i32 stage) const {
+    Stream<E>(source(0, index).in(p.remainder), u32(afresh(thread_index())) % E::kThreads)
+        .copy(tokens(stage)[2 + 2 * p.n_tiles], chunk);
   }
 
   // Adds up what the teams found for one strip, and stores it.

@@ -19,6 +19,15 @@
 
 namespace am::ssd {
 
+// An engine of 16 bits for a gated gradient. That is a computed value, so a second tile has the
+// remainder that rounding it lost. The plan pads its features to whole runs, so it can be copied.
+template <class E>
+struct Gated : E {};
+template <class E>
+constexpr bool kHasRemainder = false;
+template <class E>
+constexpr bool kHasRemainder<Gated<E>> = true;
+
 // A thread's share of a tile of float32.
 template <class E>
 struct Sums {
@@ -43,7 +52,13 @@ struct Sums {
   // Starts a group that adds one product.
   template <bool TRANSPOSED, class Left, class Right>
   AM_DEVICE void add_product(const Left& left, const Right& right) {
-    E::receive(value);
+    receive();
+    add_another<TRANSPOSED>(left, right);
+  }
+
+  // The same, while the sums still wait for the group before.
+  template <bool TRANSPOSED, class Left, class Right>
+  AM_DEVICE void add_another(const Left& left, const Right& right) {
     E::begin();
     E::template multiply<TRANSPOSED>(value, false, left, right);
     E::end();

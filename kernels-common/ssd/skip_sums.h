@@ -39,6 +39,10 @@ AM_DEVICE void add_skip_sums(const Strip<E>& strip) {
     strip.x().get_eight(t, thread % kRuns * 8, x);
     strip.dy().get_eight(t, thread % kRuns * 8, dy);
     AM_UNROLL for (int i = 0; i < 8; ++i) sums[i] = fma(x[i], dy[i], sums[i]);
+    if constexpr (kHasRemainder<E>) {
+      strip.remainder().get_eight(t, thread % kRuns * 8, dy);
+      AM_UNROLL for (int i = 0; i < 8; ++i) sums[i] = fma(x[i], dy[i], sums[i]);
+    }
   }
   each_skip_sum<E>(strip.p, strip.part, strip.head, strip.feature,
                    [&](int i, float& sum) { sum += sums[i]; });

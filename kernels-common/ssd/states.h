@@ -53,8 +53,10 @@ class States {
 
  private:
   // With five stages of the largest tiles, a unit would hold one block or none.
-  static constexpr int kDepth = !kAsyncCopies ? 1 : sizeof(typename E::Tile) > 8 << 10 ? 2 : 5;
-  using Stage = typename E::Tile[2];
+  static constexpr int kDepth = !kAsyncCopies                        ? 1
+                                : sizeof(typename E::Tile) > 8 << 10 ? 2
+                                                                     : 5 - kHasRemainder<E>;
+  using Stage = typename E::Tile[2 + kHasRemainder<E>];
 
   struct Field {
     float value, others[3];
@@ -104,6 +106,13 @@ class States {
   AM_DEVICE void copy(const Chunk& chunk, i32 stage) const {
     AM_UNROLL for (int which = 0; which < 2; ++which)
       streams[which].copy(shared().stages[stage][which], chunk);
+    copy_the_rest(chunk, stage);
+  }
+
+  AM_DEVICE void copy_the_rest(const Chunk& chunk, i32 stage) const {
+    if constexpr (kHasRemainder<E>) {
+      if (reverse) remainders.copy(shared().stages[stage][2], chunk);
+    }
     load_steps<E>(shared().steps[stage], all_steps, chunk);
   }
 
@@ -116,7 +125,7 @@ class States {
         convert_tiles<E>(
             2, chunk, [&](int which) { return shared().stages[stage] + which; },
             [&](int which) { return source(which); });
-        load_steps<E>(shared().steps[stage], all_steps, chunk);
+        copy_the_rest(chunk, stage);
       }
     }
     commit_copies();
@@ -128,9 +137,20 @@ class States {
     x.template read<true>(shared().stages[stage][0]);
     // One field or another of each step, without a choice for each.
     const float* const fields = !reverse ? &steps->weight : E::kFine ? &steps->log : &steps->extra;
-    return weighted<E>(x, reinterpret_cast<const Field*>(fields), [&](const Field& field) {
-      return E::kFine && reverse ? exp2_fast(field.value) : field.value;
-    });
+    const auto weigh = [&](const auto& values) {
+      return weighted<E>(values, reinterpret_cast<const Field*>(fields), [&](const Field& field) {
+        return E::kFine && reverse ? exp2_fast(field.value) : field.value;
+      });
+    };
+    if constexpr (kHasRemainder<E>) {
+      typename E::Operand rest = {};
+      if (reverse) rest.template read<true>(shared().stages[stage][2]);
+      Sums<E> whole;
+      AM_UNROLL for (int i = 0; i < E::kValues; ++i) whole[i] = x[i] + rest[i];
+      return weigh(whole);
+    } else {
+      return weigh(x);
+    }
   }
 
   AM_DEVICE i32 next_stage() const { return now + 1 == kDepth ? 0 : now + 1; }
@@ -212,6 +232,7 @@ class States {
   const Row row;
   const bool reverse;
   const Stream<E> streams[2] = {{source(0), u32(thread_index())}, {source(1), u32(thread_index())}};
+  const Stream<E> remainders{source(0).in(p.remainder), u32(thread_index())};
   const Step* const all_steps = row.steps(head);
   u8* const first_kept = kept_tile(
       p.kept, reverse, 0, slab_head.remainder* p.p_tiles.value + tile.remainder, n.remainder);

@@ -37,6 +37,7 @@ struct Strip {
   AM_DEVICE const Tile& dy() const { return tokens[1]; }
   AM_DEVICE const Tile& before(int n) const { return tokens[2 + 2 * n]; }
   AM_DEVICE const Tile& after(int n) const { return tokens[3 + 2 * n]; }
+  AM_DEVICE const Tile& remainder() const { return tokens[2 + 2 * p.n_tiles]; }
   AM_DEVICE const Tile& b(int n) const { return coefficients[2 * n]; }
   AM_DEVICE const Tile& c(int n) const { return coefficients[2 * n + 1]; }
   AM_DEVICE bool has(int n) const { return n == 0 || n < p.n_tiles; }

@@ -44,6 +44,8 @@ struct Eight {
 struct Source {
   const View<4>& view;
   i32 row, head, first, total;
+
+  AM_DEVICE Source in(const View<4>& other) const { return {other, row, head, first, total}; }
 };
 
 // Plans give a fine engine one stage. Knowing that makes the address of each tile a constant.

@@ -13,6 +13,7 @@ struct Within {
     if (is_first) by_state_tile(strip, held[1], [&](int n) { return &strip.c(n); });
     Sums<E> x_dy, dx;
     x_dy.template set_products<true>(&strip.x(), &strip.dy());
+    if constexpr (kHasRemainder<E>) x_dy.template add_another<true>(strip.x(), strip.remainder());
     Step rows[E::kRows];
     AM_UNROLL for (int r = 0; r < E::kRows; ++r) rows[r] = strip.steps[E::row(r)];
     E::template await<0>();
@@ -27,6 +28,7 @@ struct Within {
     by_state_tile(strip, dx, [&](int n) { return &strip.after(n); });
     AM_UNROLL for (int i = 0; i < E::kValues; ++i) dx[i] *= to_end[E::slot(i)];
     dx.template add_product<false>(paths.mixing, strip.dy());
+    if constexpr (kHasRemainder<E>) dx.template add_another<false>(paths.mixing, strip.remainder());
     typename E::Operand dy;
     dy.read(strip.dy());
     E::template await<0>();

@@ -48,6 +48,7 @@ pub static UNITS: &[&Unit] = &[
     &ssd::STEPS_UNIT,
     &ssd::FORWARD_UNIT,
     &ssd::RELAY_UNIT,
+    &ssd::DUET_UNIT,
     &ssd::BACKWARD_UNIT,
     &reduce::UNIT,
 ];

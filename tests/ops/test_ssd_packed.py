@@ -20,7 +20,7 @@ def resumed(device, lengths, shape=None, dtype=torch.float32, headdim=16, dstate
     batch, seqlen = packed["seq_idx"].shape
     sizes = {"batch": batch, "seqlen": seqlen, "headdim": headdim, "dstate": dstate}
     starts = torch.randn(len(lengths), 2, headdim, dstate, device=device)
-    # With a gate, backward would leave the matrix units.
+    # With a gate and few heads, backward would leave the 16-bit kernels.
     gate = ("z",) if dtype == torch.float32 else ()
     arguments = ssd_inputs(device, dtype, **sizes, optional=("D", "dt_bias", *gate))
     return arguments | packed | STATES | {"varlen_initial_states": starts}

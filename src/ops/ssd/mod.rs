@@ -22,7 +22,7 @@ mod cpu;
 mod gpu;
 mod inputs;
 
-pub use gpu::{BACKWARD_UNIT, FORWARD_UNIT, RELAY_UNIT, STEPS_UNIT};
+pub use gpu::{BACKWARD_UNIT, DUET_UNIT, FORWARD_UNIT, RELAY_UNIT, STEPS_UNIT};
 pub use inputs::Inputs;
 use inputs::{GROUPS, STEPS, TOKENS, checked_inputs, needs_offsets};
 

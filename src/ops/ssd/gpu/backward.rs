@@ -1,9 +1,8 @@
 //! The backward plan: for a slab of heads at a time, the states beside each chunk, then the chunks.
 
-use super::engine::{
-    BACKWARD_UNIT, Engine, FORWARD_UNIT, RECORD, copies_in_background, is_in_runs,
-};
-use super::forward::{float_tokens, forward, states};
+use super::engine::{Engine, RECORD, copies_in_background, is_in_runs};
+use super::forward::{forward, states, walks, working_tokens};
+use super::instances::{BACKWARD_UNIT, FORWARD_UNIT};
 use super::params::{SsdBackwardParams, SsdKept, SsdStatesParams};
 use super::steps::{Fill, Steps};
 use crate::error::Result;
@@ -36,18 +35,11 @@ pub fn backward(
     let ends = inputs.cu_seqlens.filter(|_| inputs.restart || problem.dend_states.is_some());
     let mut launches = Vec::new();
     let steps = Steps::plan(inputs, engine, ends, fills, scratch, &mut launches)?;
-    let mut dy = problem.dout;
-    if let (Some(z), Some(dz)) = (inputs.z, problem.dz) {
-        dy = float_tokens(inputs, scratch)?;
-        let inputs = Inputs { z: None, ..*inputs };
-        let ungated = Forward { inputs, out: dy, final_states: None, ends: None };
-        launches.extend(forward(&ungated, device, scratch)?);
-        launches.push(steps.gate([z, problem.dout, dy, dz])?);
-    }
+    let (dy, remainder) = through_gate(problem, engine, &steps, device, scratch, &mut launches)?;
 
     let (n_tiles, p_tiles) = (engine.tiles(dstate), engine.tiles(headdim));
     let kept = Kept::new(problem, engine, ends);
-    let block = Block::new(engine, n_tiles, device);
+    let block = Block::new(engine, n_tiles, remainder.is_some(), device);
     let [slice_heads, slab_heads] = kept.slices(inputs, engine, &steps, &block, device);
     let shape = [kept.slots, slab_heads * p_tiles, n_tiles, 2, engine.tile_bytes / 4];
     let tiles = scratch.tensor("kept states", DType::I32, &shape)?;
@@ -59,7 +51,9 @@ pub fn backward(
     } else {
         scratch.tensor("findings", DType::F32, &shape)?
     };
-    let carry = (n_tiles > block.n_tiles).then(|| float_tokens(inputs, scratch)).transpose()?;
+    let carry = (n_tiles > block.n_tiles)
+        .then(|| working_tokens(inputs, DType::F32, scratch))
+        .transpose()?;
 
     let mut partials = Partials::new(scratch);
     let parts = (nheads / ngroups).min(slab_heads) / slice_heads;
@@ -78,6 +72,7 @@ pub fn backward(
     ];
 
     let mut walk = SsdStatesParams {
+        remainder: remainder.into(),
         dends: problem.dend_states.into(),
         dfinal: problem.dfinal_states.into(),
         out: problem.dstart_states.or(problem.dinitial_states).into(),
@@ -89,6 +84,7 @@ pub fn backward(
     let mut params = SsdBackwardParams {
         layout: walk.layout,
         tokens: Array([inputs.x, dy, inputs.b, inputs.c].map(View::from)),
+        remainder: remainder.into(),
         dx: problem.dx.into(),
         carry: carry.map(|carry| carry.transpose(1, 2)).into(),
         d: inputs.d.map(|d| d.unsqueeze(1).unsqueeze(0)).into(),
@@ -112,14 +108,15 @@ pub fn backward(
         is_plain: is_in_runs(&problem.dx),
     };
     let threads = engine.threads(device);
+    let [states_kernel, kernel] = engine.backward_for(remainder.is_some(), device);
     for first in (0..nheads).step_by(slab_heads) {
         let heads = slab_heads.min(nheads - first);
         (walk.first_head, walk.heads) = (first as i32, Divisor::new("nheads", heads)?);
         if !tiles.is_empty() {
-            let (blocks, bytes) =
-                (batch * 2 * heads * p_tiles * n_tiles, engine.states_bytes(device));
+            let blocks = batch * 2 * heads * p_tiles * n_tiles;
+            let bytes = engine.states_bytes(remainder.is_some(), device);
             launches.push(
-                Launch::new(&FORWARD_UNIT, &engine.states, blocks, threads, bytes, &walk)?
+                Launch::new(&FORWARD_UNIT, states_kernel, blocks, threads, bytes, &walk)?
                     .spread_evenly(),
             );
         }
@@ -130,7 +127,6 @@ pub fn backward(
             (params.first_n_tile, params.n_tiles) = (first_tile as i32, taken as i32);
             (params.is_first, params.is_last) = (first_tile == 0, first_tile + taken == n_tiles);
             let blocks = by_turn[0] * (heads / slice_heads);
-            let kernel = engine.backward_for(device);
             launches.push(Launch::new(
                 &BACKWARD_UNIT,
                 kernel,
@@ -146,6 +142,34 @@ pub fn backward(
     Ok(launches)
 }
 
+/// The gradient of the output before any gate, and the remainder of it that 16 bits do not hold.
+fn through_gate(
+    problem: &Backward,
+    engine: &Engine,
+    steps: &Steps,
+    device: &Device,
+    scratch: &mut dyn Scratch,
+    launches: &mut Vec<Launch>,
+) -> Result<(Tensor, Option<Tensor>)> {
+    let (Some(z), Some(dz)) = (problem.inputs.z, problem.dz) else {
+        return Ok((problem.dout, None));
+    };
+    let inputs = Inputs { z: None, ..problem.inputs };
+    let dtype = if engine.is_fine() { DType::F32 } else { inputs.x.dtype() };
+    let out = working_tokens(&inputs, dtype, scratch)?;
+    let rounded =
+        (!engine.is_fine()).then(|| working_tokens(&inputs, dtype, scratch)).transpose()?;
+    let ungated = Forward { inputs, out, final_states: None, ends: None };
+    let walker = Engine::forward(inputs.x.dtype(), device);
+    launches.extend(if walker.shares_steps(engine) {
+        walks(&ungated, walker, steps, device, scratch)?
+    } else {
+        forward(&ungated, device, scratch)?
+    });
+    launches.push(steps.gate([z, problem.dout, out, dz], rounded)?);
+    Ok(rounded.map_or((out, None), |rounded| (rounded, Some(out))))
+}
+
 /// A block of backward.h.
 struct Block {
     n_tiles: usize,
@@ -154,9 +178,9 @@ struct Block {
 }
 
 impl Block {
-    fn new(engine: &Engine, n_tiles: usize, device: &Device) -> Self {
+    fn new(engine: &Engine, n_tiles: usize, has_remainder: bool, device: &Device) -> Self {
         let with = |n_tiles: usize, stages: usize| {
-            let tiles = 1 + 2 * n_tiles + stages * (2 + 2 * n_tiles);
+            let tiles = 1 + 2 * n_tiles + stages * (2 + 2 * n_tiles + usize::from(has_remainder));
             let notes = engine.size * (RECORD + 8 + engine.size / 4) + 16;
             let shared = tiles * engine.tile_bytes + stages * engine.size * RECORD + 2 * notes;
             Self { n_tiles, stages, shared }

@@ -1,6 +1,8 @@
 //! The forward plan.
 
-use super::engine::{Engine, FORWARD_UNIT, is_in_runs, is_near_and_in_runs};
+use super::duet::Duet;
+use super::engine::{Engine, is_in_runs, is_near_and_in_runs};
+use super::instances::FORWARD_UNIT;
 use super::params::{SsdForwardParams, SsdKept, SsdStatesParams};
 use super::steps::{Fill, Steps};
 use super::walk::Walk;
@@ -32,11 +34,11 @@ pub fn forward(
     Ok(launches)
 }
 
-/// Float32 working memory of `x`'s shape, whose features are padded to whole runs of eight.
-pub fn float_tokens(inputs: &Inputs, scratch: &mut dyn Scratch) -> Result<Tensor> {
+/// Working memory of `x`'s shape, whose features are padded to whole runs of eight.
+pub fn working_tokens(inputs: &Inputs, dtype: DType, scratch: &mut dyn Scratch) -> Result<Tensor> {
     let Inputs { batch, seqlen, nheads, headdim, .. } = *inputs;
     let shape = [batch, seqlen, nheads, headdim.next_multiple_of(8)];
-    Ok(scratch.tensor("float32 tokens", DType::F32, &shape)?.narrow(3, 0..headdim))
+    Ok(scratch.tensor("working tokens", dtype, &shape)?.narrow(3, 0..headdim))
 }
 
 /// The parameters of a walk for the states alone, with no outputs yet.
@@ -51,6 +53,7 @@ pub fn states(
     Ok(SsdStatesParams {
         layout: steps.layout_for(engine, &tokens),
         tokens: Array(tokens.map(View::from)),
+        remainder: None.into(),
         given: inputs.given_states().into(),
         dends: None.into(),
         dfinal: None.into(),
@@ -72,7 +75,7 @@ pub fn states(
 }
 
 /// The launches after the steps'.
-fn walks(
+pub fn walks(
     problem: &Forward,
     engine: &'static Engine,
     steps: &Steps,
@@ -82,13 +85,14 @@ fn walks(
     let Forward { inputs, ends, out, .. } = problem;
     let Inputs { batch, nheads, headdim, dstate, .. } = *inputs;
     let (n_tiles, p_tiles) = (engine.tiles(dstate), engine.tiles(headdim));
-    let (_, held) = engine.forward_for(n_tiles, device);
-    let passes = n_tiles.div_ceil(held);
     let tokens = [inputs.x, inputs.b, inputs.c];
     let layout = steps.layout_for(engine, &tokens);
     let is_plain = is_near_and_in_runs(out) && inputs.z.as_ref().is_none_or(is_in_runs);
     let walk = Walk::choose(inputs, engine, steps.turns, layout.copyable, is_plain, device);
     let segments = walk.segments;
+    let passes = n_tiles.div_ceil(walk.held);
+    let duet = walk.duet.map(|kernels| Duet::new(kernels, inputs, engine, steps, scratch));
+    let duet = duet.transpose()?;
 
     let mut launches = Vec::new();
     let found = if walk.taper.is_some() { 0 } else { segments - 1 };
@@ -102,7 +106,8 @@ fn walks(
             segments: segments_divisor,
             ..states(inputs, engine, steps, inputs.x)?
         };
-        let (blocks, bytes) = (shape[0] * nheads * p_tiles * n_tiles, engine.states_bytes(device));
+        let (blocks, bytes) =
+            (shape[0] * nheads * p_tiles * n_tiles, engine.states_bytes(false, device));
         let threads = engine.threads(device);
         launches.push(
             Launch::new(&FORWARD_UNIT, &engine.states, blocks, threads, bytes, &params)?
@@ -132,15 +137,20 @@ fn walks(
         is_plain,
     };
     let sums_in_place = passes == 1 || out.dtype() == DType::F32 && is_in_runs(out);
-    let sums = if sums_in_place { *out } else { float_tokens(inputs, scratch)? };
+    let sums = if sums_in_place { *out } else { working_tokens(inputs, DType::F32, scratch)? };
     for pass in 0..passes {
         let is_last = pass + 1 == passes;
-        params.first_state = (pass * held * engine.size) as i32;
+        params.first_state = (pass * walk.held * engine.size) as i32;
         params.out = if is_last { *out } else { sums }.into();
         params.earlier = (pass > 0).then_some(sums).into();
         params.z = inputs.z.filter(|_| is_last).into();
         params.d = inputs.d.filter(|_| is_last).into();
-        launches.push(walk.launch(&params)?);
+        if let Some(duet) = &duet {
+            let (common, params) = duet.pass(params, device)?;
+            launches.extend([common, walk.launch(&params)?]);
+        } else {
+            launches.push(walk.launch(&params)?);
+        }
     }
     Ok(launches)
 }

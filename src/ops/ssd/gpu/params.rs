@@ -39,6 +39,8 @@ kernel_params! {
         layout: SsdLayout,
         /// `x`, `B`, the output's gradient and `C`.
         tokens: Array<View<4>, 4>,
+        /// See `Gated` in engine.h.
+        remainder: View<4>,
         given: View<4>,
         dends: View<4>,
         dfinal: View<4>,
@@ -87,10 +89,36 @@ kernel_params! {
 }
 
 kernel_params! {
+    pub struct SsdCommonParams {
+        layout: SsdLayout,
+        /// `B` and `C`.
+        coefficients: Array<View<4>, 2>,
+        /// (batch, ngroups, seqlen, the words of a `Token`).
+        out: View<4>,
+        groups: Divisor,
+        turns: Divisor,
+        first_state: i32,
+    }
+}
+
+kernel_params! {
+    pub struct SsdDuetParams {
+        /// Its layout says whether `x` is copyable.
+        walk: SsdForwardParams,
+        common: View<4>,
+        /// The blocks of a group, for one segment of one row.
+        pairs: Divisor,
+        group_strips: i32,
+    }
+}
+
+kernel_params! {
     pub struct SsdBackwardParams {
         layout: SsdLayout,
         /// `x`, the output's gradient, `B` and `C`.
         tokens: Array<View<4>, 4>,
+        /// See `Gated` in engine.h.
+        remainder: View<4>,
         dx: View<4>,
         /// (batch, nheads, seqlen, headdim): the sum of `dx` over the launches so far.
         carry: View<4>,

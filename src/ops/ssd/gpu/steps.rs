@@ -88,6 +88,7 @@ kernel_params! {
         z: View<4>,
         dout: View<4>,
         ungated: View<4>,
+        rounded: View<4>,
         dz: View<4>,
         heads: Divisor,
         turns: Divisor,
@@ -229,14 +230,20 @@ impl Steps {
         SsdLayout { copyable: tokens.iter().all(|tensor| engine.can_copy(tensor)), ..self.layout }
     }
 
-    /// The launch that fills `dz`, and turns the `ungated` output into its gradient.
-    pub fn gate(&self, [z, dout, ungated, dz]: [Tensor; 4]) -> Result<Launch> {
+    /// The launch that fills `dz`, and turns the `ungated` output into its gradient, or into
+    /// what that has beyond its `rounded` value.
+    pub fn gate(
+        &self,
+        [z, dout, ungated, dz]: [Tensor; 4],
+        rounded: Option<Tensor>,
+    ) -> Result<Launch> {
         let [batch, _, nheads, headdim] = [0, 1, 2, 3].map(|axis| z.shape()[axis]);
         let params = SsdGateParams {
             layout: self.layout,
             z: z.into(),
             dout: dout.into(),
             ungated: ungated.into(),
+            rounded: rounded.into(),
             dz: dz.into(),
             heads: Divisor::new("nheads", nheads.max(1))?,
             turns: self.params.turns,

@@ -1,10 +1,10 @@
 //! How the forward pass walks its rows: by which kernel, and in how many segments where heads alone
 //! cannot fill the GPU. Each kernel's time is counted in its own chunks.
 
-use super::engine::{Engine, FORWARD_UNIT, RECORD, RELAY_UNIT, copies_in_background};
-use super::params::SsdForwardParams;
+use super::engine::{DuetKernels, Engine, RECORD, copies_in_background};
+use super::instances::{DUET_UNIT, FORWARD_UNIT, RELAY_UNIT};
 use crate::error::Result;
-use crate::gpu::{Device, Kernel, Launch, Unit};
+use crate::gpu::{Device, Field, Kernel, Launch, Unit};
 use crate::ops::ssd::Inputs;
 
 const MOST_SEGMENTS: usize = 64;
@@ -13,6 +13,10 @@ const MOST_SEGMENTS: usize = 64;
 const RELAYS: [(usize, f64); 2] = [(32, 1.0), (4, 1.8)];
 /// The share of a relay's time for a chunk that the state alone takes.
 const STATE_ALONE: f64 = 0.41;
+/// A duet's time for one tile of a chunk, in the units of `states_time`.
+const DUET_TILE: f64 = 0.4;
+/// The strips of a group from which a duet is quicker even where one team holds the whole state.
+const DUET_STRIPS: usize = 8;
 
 pub struct Walk {
     unit: &'static Unit,
@@ -20,6 +24,9 @@ pub struct Walk {
     blocks: usize,
     threads: usize,
     shared: usize,
+    pub duet: Option<&'static DuetKernels>,
+    /// The tiles of the state that one pass takes.
+    pub held: usize,
     pub stages: usize,
     pub segments: usize,
     /// For a relay whose segments find their own first states.
@@ -56,13 +63,17 @@ impl Walk {
             device,
             walkers: inputs.batch * inputs.nheads * engine.tiles(inputs.headdim),
             n_tiles: engine.tiles(inputs.dstate),
-            group_strips: inputs.nheads / inputs.ngroups * engine.tiles(inputs.headdim),
+            group_strips: engine.group_strips(inputs),
             chunks,
             runs: (inputs.seq_idx.is_none() || runs > 1).then_some(runs.max(1)),
         };
         let overlaps = copyable && copies_in_background(device) && !engine.is_fine();
         let counts = 1..=chunks.min(MOST_SEGMENTS);
         let quickest = |a: &Self, b: &Self| a.time.total_cmp(&b.time);
+        if let Some(kernels) = rows.duet_kernels(inputs.ngroups) {
+            let duets = counts.map(|count| rows.duet(count, kernels));
+            return duets.min_by(quickest).unwrap_or_else(|| rows.duet(1, kernels));
+        }
         let strips = (1..=2).filter(|&strips| {
             overlaps && is_plain && (rows.depth(1) <= strips || chunks >= RELAYS[strips - 1].0)
         });
@@ -73,10 +84,11 @@ impl Walk {
         relays.min_by(quickest).or_else(single).unwrap_or_else(|| rows.single(1, overlaps))
     }
 
-    pub fn launch(&self, params: &SsdForwardParams) -> Result<Launch> {
+    pub fn launch(&self, params: &impl Field) -> Result<Launch> {
         let Self { unit, kernel, blocks, threads, shared, .. } = *self;
         let launch = Launch::new(unit, kernel, blocks, threads, shared, params)?;
-        // With three stages or more a unit holds one block, wherever that is placed.
+        // With three stages or more, as with a duet's three sets, a unit holds one block, wherever
+        // that is placed.
         Ok(if self.stages >= 3 { launch } else { launch.spread_evenly() })
     }
 }
@@ -91,14 +103,15 @@ impl Rows<'_> {
         (self.walkers * segments).div_ceil(self.device.compute_units as usize)
     }
 
-    /// The time of `states.h`, which walks only the runs that a cut divides.
-    fn states_time(&self, segments: usize) -> f64 {
+    /// The time of `states.h`, which walks only the runs that a cut divides. `start` is what
+    /// launching it costs.
+    fn states_time(&self, segments: usize, start: f64) -> f64 {
         let Self { device, walkers, n_tiles, chunks, .. } = *self;
         let runs = self.runs.unwrap_or(1);
         let divided = (chunks - chunks / segments).min(chunks.div_ceil(2 * runs) * segments);
         let in_turn = divided.min(chunks.div_ceil(runs)) as f64 * 0.27;
         let shared_out = (divided * walkers * n_tiles) as f64 * 0.2 / device.compute_units as f64;
-        if segments > 1 { in_turn.max(shared_out) + 4.0 } else { 0.0 }
+        if segments > 1 { in_turn.max(shared_out) + start } else { 0.0 }
     }
 
     /// By `forward.h`, after `states.h`.
@@ -121,10 +134,52 @@ impl Rows<'_> {
             blocks: walkers * segments,
             threads: engine.threads(device),
             shared: bytes(stages),
+            duet: None,
+            held,
             stages,
             segments,
             taper: None,
-            time: walk + self.states_time(segments),
+            time: walk + self.states_time(segments, 4.0),
+        }
+    }
+
+    /// A duet sums a wide state in fewer passes than the other walks, and so to other bits. No
+    /// length, batch or layout therefore enters this choice, and a lone head takes it too.
+    fn duet_kernels(&self, ngroups: usize) -> Option<&'static DuetKernels> {
+        let Self { engine, device, n_tiles, group_strips, .. } = *self;
+        let kernels = engine.duets.iter().find(|kernels| kernels.held >= n_tiles);
+        let kernels = kernels.or(engine.duets.last()).filter(|each| each.walk.is_on(device))?;
+        let pays = if n_tiles > engine.forward_for(n_tiles, device).1 {
+            group_strips > 1 || group_strips * ngroups == 1
+        } else {
+            kernels.held == n_tiles && group_strips >= DUET_STRIPS
+        };
+        pays.then_some(kernels)
+    }
+
+    /// By `duet.h`, after `states.h`.
+    fn duet(&self, segments: usize, kernels: &'static DuetKernels) -> Walk {
+        let Self { engine, device, walkers, n_tiles, group_strips, chunks, .. } = *self;
+        let held = kernels.held;
+        // `Shared` there, and the tiles of `x` that follow it.
+        let x_tiles = if engine.is_fine() { 0 } else { 2 };
+        let own = engine.wide_bytes + 2 * engine.size * RECORD + x_tiles * engine.tile_bytes;
+        let blocks = walkers / group_strips * group_strips.div_ceil(2) * segments;
+        let rounds =
+            blocks.div_ceil(device.compute_units as usize) * n_tiles.next_multiple_of(held);
+        let walk = rounds as f64 * DUET_TILE * (chunks.div_ceil(segments) + 1) as f64;
+        Walk {
+            unit: &DUET_UNIT,
+            kernel: &kernels.walk,
+            blocks,
+            threads: 2 * engine.threads(device),
+            shared: 3 * held * engine.tile_bytes + 2 * own,
+            duet: Some(kernels),
+            held,
+            stages: 3,
+            segments,
+            taper: None,
+            time: walk + self.states_time(segments, if engine.is_fine() { 0.6 } else { 2.0 }),
         }
     }
 
@@ -155,13 +210,16 @@ impl Rows<'_> {
         let each =
             blocks.div_ceil(device.compute_units as usize) as f64 * RELAYS[strips - 1].1 * passes;
         let tapered = (longest + lead + 1.5) * each;
-        let resumed = (chunks.div_ceil(segments) as f64 + 1.5) * each + self.states_time(segments);
+        let resumed =
+            (chunks.div_ceil(segments) as f64 + 1.5) * each + self.states_time(segments, 4.0);
         applies.then_some(Walk {
             unit: &RELAY_UNIT,
             kernel,
             blocks,
             threads: (1 + strips) * engine.threads(device),
             shared,
+            duet: None,
+            held,
             stages,
             segments,
             taper: (tapered <= resumed).then(|| ratio.log2() as f32),
