@@ -20,8 +20,15 @@ _BOTH: list[dict[str, Any]] = [
 
 def cases(library: Library) -> Iterator[Case]:
     images = {"batch": 32, "dim": 384, "seqlen": 3136}
-    patches = {"batch": 32, "seqlen": 196, "dstate": 1, "ngroups": 4, "dtype": torch.float32}
-    for change in [*_BOTH, images, {"dstate": 1}, patches, {"channel_last": True}]:
+    vision = {"dstate": 1, "ngroups": 4, "dtype": torch.float32}
+    few_states = [
+        {"dstate": 4},
+        {"dstate": 1},
+        {"seqlen": 2047, "dstate": 1},
+        {"batch": 32, "seqlen": 196, **vision},
+        {**images, "batch": 1, **vision},
+    ]
+    for change in [*_BOTH, images, *few_states, {"channel_last": True}]:
         yield from scan.cases_of(library, **{"batch": 8, "dim": 1536, "seqlen": 2048, **change})
     few_heads = {"batch": 1, "seqlen": 16384, "nheads": 16}
     for change in [*_BOTH, {"nheads": 128}, few_heads, {"gated": True}]:
