@@ -3,6 +3,7 @@
 //! A tile of the result stays in registers. The left matrix is read one broadcast element at a
 //! time, so its transpose is free; the right one and the result have dense rows of whole vectors.
 
+use super::prefetch::Upcoming;
 use super::simd::{LANES, Simd, SimdBase, SimdFloat, Vector, load, splat, store, vectorized};
 
 /// Rows of a register tile. The row count of a product is rounded up to a multiple of it.
@@ -41,6 +42,23 @@ pub enum Onto<'a> {
 /// `columns` must be whole vectors. Up to three rows past `rows` are read and written as well, so
 /// they must exist; they have no effect on the others.
 pub fn multiply(out: &mut [f32], onto: Onto, left: Left, right: &[f32], shape: [usize; 3]) {
+    multiply_fetching(out, onto, left, right, shape, &mut Upcoming::default());
+}
+
+/// The least number of turns that [`multiply_fetching`] gives in a product of `rows` rows.
+pub fn turns(rows: usize) -> usize {
+    rows.div_ceil(ROWS)
+}
+
+/// [`multiply`], which gives `upcoming` a turn before each register tile.
+pub fn multiply_fetching(
+    out: &mut [f32],
+    onto: Onto,
+    left: Left,
+    right: &[f32],
+    shape: [usize; 3],
+    upcoming: &mut Upcoming,
+) {
     let [rows, depth, columns] = shape;
     let rows = rows.next_multiple_of(ROWS);
     assert!(columns.is_multiple_of(LANES) && depth * columns <= right.len());
@@ -49,7 +67,7 @@ pub fn multiply(out: &mut [f32], onto: Onto, left: Left, right: &[f32], shape: [
         rows == 0 || depth == 0 || (rows - 1) * down + (depth - 1) * across < left.values.len()
     );
     let product = Product { onto, left, right, rows, depth, columns };
-    vectorized!(simd => product.run(simd, out));
+    vectorized!(simd => product.run(simd, out, upcoming));
 }
 
 /// Operands whose bounds [`multiply`] has checked.
@@ -64,24 +82,31 @@ struct Product<'a> {
 
 impl Product<'_> {
     #[inline(always)]
-    fn run<S: Simd>(&self, simd: S, out: &mut [f32]) {
+    fn run<S: Simd>(&self, simd: S, out: &mut [f32], upcoming: &mut Upcoming) {
         // Where a vector takes several registers, a tile one vector wide fills them.
         let wide = const { S::f32s::LEN == LANES };
         let mut column = 0;
         while column < self.columns {
             column += match (self.columns - column) / LANES {
-                4.. if wide => self.panel::<S, 4>(simd, out, column),
-                2.. if wide => self.panel::<S, 2>(simd, out, column),
-                _ => self.panel::<S, 1>(simd, out, column),
+                4.. if wide => self.panel::<S, 4>(simd, out, column, upcoming),
+                2.. if wide => self.panel::<S, 2>(simd, out, column, upcoming),
+                _ => self.panel::<S, 1>(simd, out, column, upcoming),
             };
         }
     }
 
     /// Computes `WIDTH` vectors of every row from `column` on, and returns how many floats that is.
     #[inline(always)]
-    fn panel<S: Simd, const WIDTH: usize>(&self, simd: S, out: &mut [f32], column: usize) -> usize {
+    fn panel<S: Simd, const WIDTH: usize>(
+        &self,
+        simd: S,
+        out: &mut [f32],
+        column: usize,
+        upcoming: &mut Upcoming,
+    ) -> usize {
         let [down, across] = self.left.strides;
         for row in (0..self.rows).step_by(ROWS) {
+            upcoming.advance();
             let mut sums = [[splat(simd, 0.0); WIDTH]; ROWS];
             let mut left = self.left.values.as_ptr().wrapping_add(row * down);
             let mut right =

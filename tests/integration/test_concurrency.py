@@ -1,5 +1,6 @@
 """Threads, forked workers, streams, graphs, failures and long runs."""
 
+import contextlib
 import ctypes
 import gc
 import sys
@@ -11,6 +12,7 @@ import torch
 import anymamba
 from tests.support.calls import CALLS, DECODING, TRAINING, tensors_of
 from tests.support.scan import scan_inputs
+from tests.support.ssd import ssd_inputs
 from tests.support.tensors import poison_new_tensors, with_gradients
 
 pytestmark = pytest.mark.large
@@ -22,12 +24,20 @@ def assert_equal(actual, expected):
     assert all(map(torch.equal, actual, expected))
 
 
+@contextlib.contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.fixture
 def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+    with on_threads(2):
+        yield
 
 
 def shared_between_threads(device):
@@ -46,18 +56,28 @@ def test_eight_threads_at_once(device):
             assert_equal(outcome, expected)
 
 
-def test_results_do_not_depend_on_the_number_of_threads():
-    before = torch.get_num_threads()
-    try:
-        for name in ("conv", "scan", "ssd", "layer-norm", "gated-rms-norm"):
-            call, outcomes = TRAINING[name], []
-            arguments = call.arguments("cpu", 8, 3000)
-            for threads in (1, 3):
-                torch.set_num_threads(threads)
-                outcomes.append(call.outcome(arguments))
-            assert_equal(*outcomes)
-    finally:
-        torch.set_num_threads(before)
+def assert_same_on_threads(call, arguments, counts):
+    with on_threads(1):
+        wanted = call.outcome(arguments)
+    for count in counts:
+        with on_threads(count):
+            assert_equal(call.outcome(arguments), wanted)
+
+
+@pytest.mark.parametrize("name", ["conv", "scan", "ssd", "layer-norm", "gated-rms-norm"])
+def test_results_do_not_depend_on_the_number_of_threads(name):
+    call = TRAINING[name]
+    assert_same_on_threads(call, call.arguments("cpu", 8, 3000), [3])
+
+
+@pytest.mark.parametrize(("batch", "ngroups"), [(1, 1), (2, 2)])
+def test_threads_that_share_a_group_of_heads_add_up_in_order(batch, ngroups):
+    arguments = ssd_inputs("cpu", batch=batch, seqlen=2000, nheads=34, ngroups=ngroups)
+    runs = torch.tensor([-1, 0, 1, -1, 2, -1]).repeat_interleave(
+        torch.tensor([40, 700, 5, 100, 1100, 55])
+    )
+    arguments = with_gradients(arguments) | {"seq_idx": runs.expand(batch, -1)}
+    assert_same_on_threads(TRAINING["ssd"], arguments, [2, 5, 16] * 3)
 
 
 @on_linux

@@ -5,7 +5,7 @@
 
 use super::chunk::{Operands, PerToken, add_scaled_columns, positions, scale_rows};
 use super::schedule::CHUNK;
-use crate::cpu::matmul::{Left, Onto, multiply};
+use crate::cpu::matmul::{Left, Onto, multiply, multiply_fetching};
 use crate::cpu::simd::{LANES, Select, Simd, SimdBase, SimdFloat, load, splat, store, vectorized};
 use crate::cpu::tiles::transpose_floats;
 use crate::cpu::{Buffer, math};
@@ -101,7 +101,8 @@ impl Adjoint {
 
             scale_rows(&mut op.weighted, &self.dy, width, &op.from_start[..len]);
             let (onto, c) = (Onto::Scaled(op.from_start[len - 1]), &self.c_transposed);
-            multiply(dstate, onto, Left::rows(c, span), &op.weighted, [n, len, width]);
+            let (c, shape) = (Left::rows(c, span), [n, len, width]);
+            multiply_fetching(dstate, onto, c, &op.weighted, shape, &mut op.upcoming);
         }
 
         let dy = Left::rows(&self.dy, width);
@@ -166,29 +167,20 @@ impl Adjoint {
         }
     }
 
-    /// The (tokens, dstate) gradient of `B`, once every head has been through [`Self::head`].
-    pub fn db(&mut self, op: &Operands) -> &[f32] {
-        let dscores = Left::columns(&self.dscores, op.span);
-        finish(op, &self.db_transposed, dscores, &op.c, &mut self.product)
+    /// The (tokens, dstate) gradients of `B` and `C`, once every head has been through
+    /// [`Self::head`], and as much scratch.
+    pub fn finish(&mut self, op: &Operands) -> ([&mut [f32]; 2], &mut [f32]) {
+        let Operands { len, span, depth, .. } = *op;
+        let (db, dc) = (&mut self.product[..], &mut self.c_transposed[..]);
+        for (to, sums, dscores, other) in [
+            (&mut *db, &self.db_transposed, Left::columns(&self.dscores, span), &op.c),
+            (&mut *dc, &self.dc_transposed, Left::rows(&self.dscores, span), &op.b),
+        ] {
+            transpose_floats(sums, span, [depth, span], to, depth);
+            multiply(to, Onto::Scaled(1.0), dscores, other, [len, len, depth]);
+        }
+        ([db, dc].map(|each| &mut each[..len * depth]), &mut self.db_transposed)
     }
-
-    /// As [`Self::db`], for `C`.
-    pub fn dc(&mut self, op: &Operands) -> &[f32] {
-        let dscores = Left::rows(&self.dscores, op.span);
-        finish(op, &self.dc_transposed, dscores, &op.b, &mut self.product)
-    }
-}
-
-fn finish<'a>(
-    op: &Operands,
-    sums: &[f32],
-    dscores: Left,
-    other: &[f32],
-    to: &'a mut [f32],
-) -> &'a [f32] {
-    transpose_floats(sums, op.span, [op.depth, op.span], to, op.depth);
-    multiply(to, Onto::Scaled(1.0), dscores, other, [op.len, op.len, op.depth]);
-    to
 }
 
 /// `sums[j]` becomes the sum over the rows `i` of `left` of `left[i, j] * right[i, j]`.

@@ -5,6 +5,7 @@
 use super::adjoint::Adjoint;
 use super::chunk::{Operands, state_tile, tile};
 use super::forward::pass_on;
+use super::grouped::{Grouped, Share};
 use super::schedule::{Chunk, Origin, Ranges, schedule};
 use super::{Task, Tasks, work};
 use crate::cpu::tiles::{read_tile, write_row, write_tile, zero_tile};
@@ -20,9 +21,8 @@ const WINDOW_FLOATS: usize = 2 << 20;
 
 /// The gradients that several tasks add to.
 struct Sums {
-    /// Over the blocks of heads, as (batch, ngroups, seqlen, dstate).
-    db: Partials,
-    dc: Partials,
+    /// Over the blocks of heads.
+    grouped: Grouped,
     /// Over the rows.
     da: Partials,
     ddt_bias: Option<Partials>,
@@ -36,8 +36,7 @@ pub fn backward(problem: &Backward, threads: usize) -> Result<()> {
     let tasks = Tasks::new(inputs, WANTED_TASKS);
     let over_rows = |target| Partials::new(target, inputs.batch);
     let sums = Sums {
-        db: Partials::new(problem.db.transpose(1, 2), tasks.blocks)?,
-        dc: Partials::new(problem.dc.transpose(1, 2), tasks.blocks)?,
+        grouped: Grouped::new([problem.db, problem.dc], tasks)?,
         da: over_rows(problem.da)?,
         ddt_bias: problem.ddt_bias.map(over_rows).transpose()?,
         dd: problem.dd.map(over_rows).transpose()?,
@@ -49,8 +48,12 @@ pub fn backward(problem: &Backward, threads: usize) -> Result<()> {
     threads::for_each_with(threads, 3 * work(inputs), tasks.iter(), worker, |worker, task| {
         worker.run(&task, &rows[task.row]);
     })?;
-    let Sums { db, dc, da, ddt_bias, dd } = sums;
-    for partials in [db, dc, da].into_iter().chain(ddt_bias).chain(dd) {
+    let Sums { da, ddt_bias, dd, .. } = sums;
+    let mut over_none = Vec::new();
+    if tasks.blocks == 0 {
+        over_none = vec![Partials::new(problem.db, 0)?, Partials::new(problem.dc, 0)?];
+    }
+    for partials in over_none.into_iter().chain([da]).chain(ddt_bias).chain(dd) {
         // SAFETY: the targets are outputs, and the tasks have finished.
         unsafe { partials.finish(threads) };
     }
@@ -122,6 +125,7 @@ impl<'a> Worker<'a> {
 
     fn run(&mut self, task: &Task, chunks: &[Chunk]) {
         let floats = task.heads.len() * self.op.state_len();
+        let share = self.sums.grouped.share(task);
         self.totals.fill(0.0);
         self.dstates.fill(0.0);
         record(&mut self.op, task, chunks, self.window, &mut self.checkpoints);
@@ -136,9 +140,10 @@ impl<'a> Worker<'a> {
                     self.add_arriving(task, dend, range);
                 }
                 if chunk.padding {
-                    self.skip(task, chunk);
+                    self.skip(task, chunk, &share);
                 } else {
-                    self.differentiate(task, chunk, index * floats);
+                    self.differentiate(task, chunk, window[..index].last(), index * floats);
+                    self.hand_in(chunk, &share);
                 }
                 self.leave(task, chunk);
             }
@@ -167,26 +172,24 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// This task's share of the gradient of `B` or `C` in `chunk`.
-    fn grouped(partials: &Partials, task: &Task, chunk: &Chunk) -> Tensor {
-        tile(&partials.part(task.block).transpose(1, 2), task.row, &chunk.tokens, task.group)
-    }
-
-    fn skip(&self, task: &Task, chunk: &Chunk) {
+    fn skip(&self, task: &Task, chunk: &Chunk, share: &Share) {
         let Backward { dx, dz, ddt, .. } = *self.problem;
         let per_head = [dx, ddt.unsqueeze(3)].into_iter().chain(dz).flat_map(|tensor| {
             task.heads.clone().map(move |head| tile(&tensor, task.row, &chunk.tokens, head))
         });
-        let grouped = [&self.sums.db, &self.sums.dc].map(|sums| Self::grouped(sums, task, chunk));
-        for gradient in per_head.chain(grouped) {
+        for gradient in per_head {
             // SAFETY: these are outputs, and only this task has this row and these heads.
             unsafe { zero_tile(&gradient) };
         }
+        // SAFETY: `db` and `dc` are outputs.
+        unsafe { share.skip(chunk) };
     }
 
     /// The chunk's entering states start at `offset` in the history.
-    fn differentiate(&mut self, task: &Task, chunk: &Chunk, offset: usize) {
+    fn differentiate(&mut self, task: &Task, chunk: &Chunk, next: Option<&Chunk>, offset: usize) {
         let Self { problem, op, adjoint, .. } = self;
+        let Backward { inputs, dout, dx, dz, .. } = **problem;
+        let streamed = [Some(inputs.x), inputs.z, Some(dout), Some(dx), dz];
         op.read_b(task.row, chunk, task.group);
         op.read_c(task.group);
         adjoint.start(op);
@@ -199,6 +202,7 @@ impl<'a> Worker<'a> {
             op.read_head(head);
             op.read_gate(head);
             read_tile(&op.tile(&problem.dout, head), &mut adjoint.dout, op.width);
+            op.expect(next, head, &streamed);
             adjoint.head(op, state, dstate);
             // SAFETY: these are outputs, and only this task has this row and head.
             unsafe {
@@ -213,11 +217,13 @@ impl<'a> Worker<'a> {
                 *total += f64::from(value);
             }
         }
-        // SAFETY: only this task has this row and group of these parts.
-        unsafe {
-            write_tile(&Self::grouped(&self.sums.db, task, chunk), adjoint.db(op), op.depth);
-            write_tile(&Self::grouped(&self.sums.dc, task, chunk), adjoint.dc(op), op.depth);
-        }
+    }
+
+    /// Adds the gradients of `B` and `C` in the chunk that was just differentiated.
+    fn hand_in(&mut self, chunk: &Chunk, share: &Share) {
+        let (gradients, scratch) = self.adjoint.finish(&self.op);
+        // SAFETY: `db` and `dc` are outputs.
+        unsafe { share.add(chunk, gradients, self.op.depth, scratch) };
     }
 
     fn write_totals(&self, task: &Task) {
@@ -259,6 +265,7 @@ fn record(op: &mut Operands, task: &Task, chunks: &[Chunk], every: usize, slots:
             }
             if carried && !chunk.padding {
                 op.read_head(head);
+                op.expect(chunks.get(index + 1), head, &[Some(op.inputs.x)]);
                 op.advance(&mut slots[to + at..][..each]);
             }
         }

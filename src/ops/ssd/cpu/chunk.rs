@@ -15,7 +15,8 @@
 use std::ops::Range;
 
 use super::schedule::{CHUNK, Chunk, Origin};
-use crate::cpu::matmul::{Left, Onto, multiply};
+use crate::cpu::matmul::{Left, Onto, multiply, multiply_fetching, turns};
+use crate::cpu::prefetch::Upcoming;
 use crate::cpu::simd::{
     LANES, Select, Simd, SimdBase, SimdFloat, Vector, load, padded, splat, store, vectorized,
 };
@@ -73,6 +74,8 @@ pub struct Operands<'a> {
     /// Scratch, of (tokens, tokens) and of (tokens, headdim).
     pub mixing: Buffer,
     pub weighted: Buffer,
+    /// Fetched while a state, or its gradient, is advanced.
+    pub upcoming: Upcoming,
 }
 
 impl<'a> Operands<'a> {
@@ -103,6 +106,7 @@ impl<'a> Operands<'a> {
             y: per_token(width)?,
             mixing: per_token(CHUNK)?,
             weighted: per_token(width)?,
+            upcoming: Upcoming::default(),
         })
     }
 
@@ -114,6 +118,13 @@ impl<'a> Operands<'a> {
     /// This chunk of `head` in a (batch, seqlen, heads, features) tensor.
     pub fn tile(&self, tensor: &Tensor, head: usize) -> Tensor {
         tile(tensor, self.row, &self.tokens, head)
+    }
+
+    /// Has `head` of each of `tensors` fetched for the row's `next` chunk.
+    pub fn expect(&mut self, next: Option<&Chunk>, head: usize, tensors: &[Option<Tensor>]) {
+        let Some(next) = next.filter(|next| !next.padding) else { return };
+        let tiles = tensors.iter().flatten().map(|each| tile(each, self.row, &next.tokens, head));
+        self.upcoming.set(tiles, turns(self.inputs.dstate));
     }
 
     /// Makes `state` the one that enters `chunk`.
@@ -251,7 +262,8 @@ impl<'a> Operands<'a> {
         scale_rows(&mut self.weighted, &self.x, self.width, &weights[..self.len]);
         let (onto, b) = (Onto::Scaled(self.from_start[self.len - 1]), &self.b_transposed);
         let shape = [self.inputs.dstate, self.len, self.width];
-        multiply(state, onto, Left::rows(b, self.span), &self.weighted, shape);
+        let b = Left::rows(b, self.span);
+        multiply_fetching(state, onto, b, &self.weighted, shape, &mut self.upcoming);
     }
 }
 

@@ -62,6 +62,7 @@ fn slot(ends: &Ends, range: usize) -> Option<usize> {
 }
 
 fn scan(problem: &Forward, task: &Task, chunks: &[Chunk], op: &mut Operands, states: &mut [f32]) {
+    let streamed = [Some(op.inputs.x), op.inputs.z, Some(problem.out)];
     for (index, chunk) in chunks.iter().enumerate() {
         let next = chunks.get(index + 1);
         let end = problem.ends.zip(chunk.closes);
@@ -88,6 +89,7 @@ fn scan(problem: &Forward, task: &Task, chunks: &[Chunk], op: &mut Operands, sta
                 // SAFETY: as above.
                 unsafe { write_tile(&out, &op.y, op.width) };
                 if carried || end.is_some() || last.is_some() {
+                    op.expect(next, head, &streamed);
                     op.advance(state);
                 }
             }

@@ -7,6 +7,7 @@ mod adjoint;
 mod backward;
 mod chunk;
 mod forward;
+mod grouped;
 mod schedule;
 
 use std::ops::Range;
@@ -21,6 +22,7 @@ const MOST_HEADS: usize = 8;
 
 /// One row, and the `block`th run of heads of one group.
 struct Task {
+    index: usize,
     row: usize,
     group: usize,
     block: usize,
@@ -57,6 +59,7 @@ impl Tasks {
             let (group, block) = (index / blocks % ngroups, index % blocks);
             let first = |block: usize| group * group_heads + block * group_heads / blocks;
             Task {
+                index,
                 row: index / blocks / ngroups,
                 group,
                 block,
