@@ -4,7 +4,8 @@
 //! second carries its gradient back.
 
 use super::STEPS;
-use super::number::{Coefficients, Number};
+use super::number::Coefficients::{self, Constant, Varying};
+use super::number::Number;
 use super::strip::{Shared, Steps, Strip, state_buffer, step_buffer};
 use crate::cpu::simd::{LANES, Simd, SimdFloat, load, splat, store, sum_each, vectorized};
 use crate::cpu::{Buffer, math};
@@ -42,29 +43,17 @@ impl StripGradients {
     }
 }
 
-/// Where the gradient of `B` or `C` at element `n` and step `t` is added.
-struct Sums<'a> {
-    values: &'a mut [f32],
-    /// Floats from one step to the next: 0 for a constant.
-    per_step: usize,
-    per_element: usize,
-}
-
-impl<'a> Sums<'a> {
-    fn new(
-        of: Coefficients,
-        constant: &'a mut [f32],
-        varying: &'a mut [f32],
-        number: usize,
-    ) -> Self {
-        match of {
-            Coefficients::Constant(_) => {
-                Self { values: constant, per_step: 0, per_element: number }
-            }
-            Coefficients::Varying(_) => {
-                Self { values: varying, per_step: number, per_element: STEPS * number }
-            }
-        }
+/// Where the gradient of `B` or `C` at element `n` is added, and the floats from step to step.
+#[inline(always)]
+fn sums_of<'a>(
+    of: Coefficients,
+    [constant, varying]: [&'a mut [f32]; 2],
+    n: usize,
+    number: usize,
+) -> (&'a mut [f32], usize) {
+    match of {
+        Constant(_) => (&mut constant[n * number..][..number], 0),
+        Varying(_) => (&mut varying[n * STEPS * number..][..STEPS * number], number),
     }
 }
 
@@ -125,10 +114,17 @@ impl Adjoint {
         self.du[..floats].fill(0.0);
         self.ddelta[..floats].fill(0.0);
         let (coefficients, a, state) = strip.coefficients(shared);
-        if inputs.parts == 1 {
-            vectorized!(simd => self.sweep::<_, 1>(simd, steps, (coefficients, a, state), gradients));
-        } else {
-            vectorized!(simd => self.sweep::<_, 2>(simd, steps, (coefficients, a, state), gradients));
+        match (inputs.parts, coefficients) {
+            // As in the forward pass, the usual case has its own copy of the loops.
+            (1, [Varying(b), Varying(c)]) => vectorized!(simd => {
+                self.sweep::<_, 1>(simd, steps, ([Varying(b), Varying(c)], a, state), gradients)
+            }),
+            (1, _) => vectorized!(simd => {
+                self.sweep::<_, 1>(simd, steps, (coefficients, a, state), gradients)
+            }),
+            _ => vectorized!(simd => {
+                self.sweep::<_, 2>(simd, steps, (coefficients, a, state), gradients)
+            }),
         }
         vectorized!(simd => self.finish(simd, inputs, steps, strip, gradients));
     }
@@ -150,38 +146,34 @@ impl Adjoint {
             (&mut self.before[..PARTS * whole], &mut self.decays[..PARTS * whole]);
         let ([constant_b, constant_c], [varying_b, varying_c]) =
             (&mut gradients.constants, &mut self.varying);
-        let db = Sums::new(b, constant_b, varying_b, number);
-        let dc = Sums::new(c, constant_c, varying_c, number);
         for n in 0..states.len() / number {
+            let (db, db_step) = sums_of(b, [constant_b, varying_b], n, number);
+            let (dc, dc_step) = sums_of(c, [constant_c, varying_c], n, number);
             let (b, c) = (b.of::<PARTS>(n), c.of::<PARTS>(n));
             let a = Number::<S, PARTS>::load(simd, a, n * number);
             let (rate, mut state) = (a.rate(), Number::load(simd, states, n * number));
             piece.upcoming.advance();
             for t in 0..len {
-                let (at, sum) = (t * LANES, n * dc.per_element + t * dc.per_step);
+                let (at, sum) = (t * LANES, t * dc_step);
                 let decay = rate.decay(load(simd, steps, at));
                 state.store(before, t * number);
                 decay.store(decays, t * number);
                 state = decay.times_onto(state, b.at(simd, t).scaled(load(simd, x, at)));
                 let output = state.conj().doubled_if_complex();
                 store(output.dot_onto(c.at(simd, t), load(simd, y, at)), y, at);
-                output
-                    .scaled_onto(load(simd, dy, at), Number::load(simd, dc.values, sum))
-                    .store(dc.values, sum);
+                output.scaled_onto(load(simd, dy, at), Number::load(simd, dc, sum)).store(dc, sum);
             }
             let mut dstate = Number::<S, PARTS>::load(simd, &gradients.dstate, n * number);
             let mut da = Number::zero(simd);
             piece.upcoming.advance();
             for t in (0..len).rev() {
-                let (at, sum) = (t * LANES, n * db.per_element + t * db.per_step);
+                let (at, sum) = (t * LANES, t * db_step);
                 dstate = c
                     .at(simd, t)
                     .conj()
                     .doubled_if_complex()
                     .scaled_onto(load(simd, dy, at), dstate);
-                dstate
-                    .scaled_onto(load(simd, x, at), Number::load(simd, db.values, sum))
-                    .store(db.values, sum);
+                dstate.scaled_onto(load(simd, x, at), Number::load(simd, db, sum)).store(db, sum);
                 store(dstate.dot_onto(b.at(simd, t), load(simd, dx, at)), dx, at);
                 dstate = dstate.times(Number::load(simd, decays, t * number).conj());
                 let dexponent = dstate.times(Number::load(simd, before, t * number).conj());
