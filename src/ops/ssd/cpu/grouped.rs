@@ -4,7 +4,8 @@
 //! order, and one running sum is all the memory needed. Tasks start in order, so the one that is
 //! waited for is always running.
 
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 use super::chunk::tile;
 use super::schedule::Chunk;
@@ -20,7 +21,7 @@ pub struct Grouped {
     sums: Option<(Tensor, Buffer)>,
     blocks: usize,
     /// For each task, the token from which its share is in.
-    progress: Vec<(Mutex<usize>, Condvar)>,
+    progress: Vec<AtomicUsize>,
 }
 
 impl Grouped {
@@ -35,7 +36,7 @@ impl Grouped {
                 unsafe { Tensor::contiguous("sums", address, DType::F32, Location::Host, &shape) }?;
             sums = Some((view.transpose(2, 3), memory));
         }
-        let progress = tasks.iter().map(|_| (Mutex::new(usize::MAX), Condvar::new())).collect();
+        let progress = tasks.iter().map(|_| AtomicUsize::new(usize::MAX)).collect();
         Ok(Self { targets, sums, blocks: tasks.blocks, progress })
     }
 
@@ -100,18 +101,15 @@ impl Share<'_> {
         tile(tensor, self.task.row, &chunk.tokens, self.task.group)
     }
 
+    /// The wait is usually part of one chunk, which is less than a sleeping thread takes to wake.
     fn await_previous(&self, token: usize) {
-        let (reached, changed) = &self.of.progress[self.task.index - 1];
-        let reached = reached.lock().unwrap_or_else(PoisonError::into_inner);
-        drop(changed.wait_while(reached, |reached| *reached > token));
+        while self.of.progress[self.task.index - 1].load(Ordering::Acquire) > token {
+            thread::yield_now();
+        }
     }
 
     fn reach(&self, token: usize) {
-        if !self.is_last() {
-            let (reached, changed) = &self.of.progress[self.task.index];
-            *reached.lock().unwrap_or_else(PoisonError::into_inner) = token;
-            changed.notify_one();
-        }
+        self.of.progress[self.task.index].store(token, Ordering::Release);
     }
 }
 
