@@ -21,7 +21,7 @@ _BOTH: list[dict[str, Any]] = [
 def cases(library: Library) -> Iterator[Case]:
     images = {"batch": 32, "dim": 384, "seqlen": 3136}
     vision = {"dstate": 1, "ngroups": 4, "dtype": torch.float32}
-    few_states = [
+    few_states: list[dict[str, Any]] = [
         {"dstate": 4},
         {"dstate": 1},
         {"seqlen": 2047, "dstate": 1},
