@@ -22,9 +22,10 @@ from benchmarks.harness import with_backward
 
 METHOD = (
     "The least wall time of calls repeated for two seconds, and twice at least. "
-    "The peak is the rate of torch's float32 matrix product on as many threads. Counted are 18 "
-    "operations for each state element of the scan, 12 of them its exponential; 4 for each of the "
-    "chunk scan's; and 28 for each output of the convolution, 20 of them its silu."
+    "The peak is the rate of torch's float32 matrix product on as many threads, by the faster of "
+    "its BLAS and oneDNN. Counted are 18 operations for each state element of the scan, 12 of them "
+    "its exponential; 4 for each of the chunk scan's; and 28 for each output of the convolution, "
+    "20 of them its silu."
 )
 
 
@@ -36,6 +37,16 @@ def least_seconds(call: Callable[[], object], threads: int) -> float:
         call()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def peak_rate(threads: int) -> float:
+    """Operations a second. On AMD's cores, torch's BLAS alone reaches under half of it."""
+    side = 1024
+    squares = [torch.randn(side, side)]
+    if torch.backends.mkldnn.is_available():
+        squares.append(squares[0].to_mkldnn())
+    products = (functools.partial(torch.nn.functional.linear, each, each) for each in squares)
+    return 2 * side**3 / min(least_seconds(product, threads) for product in products)
 
 
 def fallback(model: str, name: str, call: Call) -> Callable[[], object]:
@@ -94,8 +105,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args()
-    load, square = _load(), torch.randn(1024, 1024)
-    peak = 2 * 1024**3 / least_seconds(lambda: square @ square, options.threads)
+    load, peak = _load(), peak_rate(options.threads)
     results = [
         {"operator": call.name, "shape": call.shape, "operations": operations}
         | measure(call, theirs, options.threads)
