@@ -20,6 +20,7 @@ GATED = (*UNGATED, "z")
         (BF16, GATED, 6, 24, 40),
         (F16, UNGATED, 3, 72, 64),
         (F16, GATED, 6, 16, 100),
+        (F16, GATED, 6, 16, 104),
     ],
     ids=str,
 )
