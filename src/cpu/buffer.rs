@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use super::pages;
 use super::simd::LANES;
 use crate::error::{Error, Result};
+use crate::tensor::{DType, Location, Tensor};
 
 /// Floats that start on a cache line, so that no vector straddles two.
 #[derive(Default)]
@@ -33,6 +34,18 @@ impl Buffer {
         // SAFETY: the global allocator made `capacity` floats, all of them 0.
         let values = unsafe { Vec::from_raw_parts(memory.as_ptr(), start + len, capacity) };
         Ok(Self { values, start })
+    }
+
+    /// [`Self::zeros`], and a row-major view of them.
+    ///
+    /// # Safety
+    /// The view may be used only while the buffer lives.
+    pub unsafe fn with_view(name: &'static str, shape: &[usize]) -> Result<(Self, Tensor)> {
+        let mut memory = Self::zeros(shape)?;
+        let address = memory.as_mut_ptr() as usize;
+        // SAFETY: the floats have this shape and never move; the rest is the caller's promise.
+        let view = unsafe { Tensor::contiguous(name, address, DType::F32, Location::Host, shape) }?;
+        Ok((memory, view))
     }
 }
 

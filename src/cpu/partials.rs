@@ -3,7 +3,7 @@
 use super::tiles::write_tile;
 use super::{Buffer, threads};
 use crate::error::Result;
-use crate::tensor::{DType, Location, Tensor};
+use crate::tensor::Tensor;
 
 /// Floats that one task of the final sum adds up.
 const TILE: usize = 4096;
@@ -23,12 +23,8 @@ impl Partials {
             return Ok(Self { target, parts: target.unsqueeze(0), memory: Buffer::default() });
         }
         let shape = [&[count], target.shape()].concat();
-        let mut memory = Buffer::zeros(&shape)?;
-        let address = memory.as_mut_ptr() as usize;
-        // SAFETY: `memory` has this shape, does not move, and lives as long as `self`.
-        let parts = unsafe {
-            Tensor::contiguous(target.name, address, DType::F32, Location::Host, &shape)
-        }?;
+        // SAFETY: `memory` is kept beside the view.
+        let (memory, parts) = unsafe { Buffer::with_view(target.name, &shape) }?;
         Ok(Self { target, parts, memory })
     }
 

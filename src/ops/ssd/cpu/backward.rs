@@ -48,16 +48,13 @@ pub fn backward(problem: &Backward, threads: usize) -> Result<()> {
     threads::for_each_with(threads, 3 * work(inputs), tasks.iter(), worker, |worker, task| {
         worker.run(&task, &rows[task.row]);
     })?;
-    let Sums { da, ddt_bias, dd, .. } = sums;
-    let mut over_none = Vec::new();
-    if tasks.blocks == 0 {
-        over_none = vec![Partials::new(problem.db, 0)?, Partials::new(problem.dc, 0)?];
-    }
-    for partials in over_none.into_iter().chain([da]).chain(ddt_bias).chain(dd) {
+    let Sums { grouped, da, ddt_bias, dd } = sums;
+    for partials in [da].into_iter().chain(ddt_bias).chain(dd) {
         // SAFETY: the targets are outputs, and the tasks have finished.
         unsafe { partials.finish(threads) };
     }
-    Ok(())
+    // SAFETY: as above.
+    unsafe { grouped.finish(threads) }
 }
 
 /// The gradient of the tensor that [`Origin::Given`] indexes.

@@ -10,10 +10,10 @@ use std::thread;
 use super::chunk::tile;
 use super::schedule::Chunk;
 use super::{Task, Tasks};
-use crate::cpu::Buffer;
 use crate::cpu::tiles::{read_tile, write_tile, zero_tile};
+use crate::cpu::{Buffer, Partials};
 use crate::error::Result;
-use crate::tensor::{DType, Location, Tensor};
+use crate::tensor::Tensor;
 
 pub struct Grouped {
     /// `dB` and `dC`, and their running sums if a group has several tasks.
@@ -29,11 +29,8 @@ impl Grouped {
         let mut sums = None;
         if tasks.blocks > 1 {
             let shape = [&[2], targets[0].transpose(1, 2).shape()].concat();
-            let mut memory = Buffer::zeros(&shape)?;
-            let address = memory.as_mut_ptr() as usize;
-            // SAFETY: `memory` has this shape, does not move, and is kept beside the view.
-            let view =
-                unsafe { Tensor::contiguous("sums", address, DType::F32, Location::Host, &shape) }?;
+            // SAFETY: `memory` is kept beside the view.
+            let (memory, view) = unsafe { Buffer::with_view("sums", &shape) }?;
             sums = Some((view.transpose(2, 3), memory));
         }
         let progress = tasks.iter().map(|_| AtomicUsize::new(usize::MAX)).collect();
@@ -43,6 +40,20 @@ impl Grouped {
     /// Each task must take its share once, in the order of [`Tasks::iter`].
     pub fn share<'a>(&'a self, task: &'a Task) -> Share<'a> {
         Share { of: self, task }
+    }
+
+    /// Zeroes the targets if there are no heads, and so no tasks to write them.
+    ///
+    /// # Safety
+    /// The targets must be writable, and no other thread may be using them.
+    pub unsafe fn finish(self, threads: usize) -> Result<()> {
+        if self.blocks == 0 {
+            for target in self.targets {
+                // SAFETY: the caller's promise.
+                unsafe { Partials::new(target, 0)?.finish(threads) };
+            }
+        }
+        Ok(())
     }
 }
 
