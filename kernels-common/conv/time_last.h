@@ -13,6 +13,12 @@ namespace am::conv::time_last {
 
 // Groups of kGroup lanes take neighbouring pieces, kPieces times over.
 constexpr int kPieces = 2, kGroup = 8;
+// A forward block has at most 2^kBlockBits threads.
+constexpr int kBlockBits = 7;
+
+// The tokens that are read on either side of a piece.
+template <int WIDTH>
+constexpr int kHalo = WIDTH == 3 ? 4 : WIDTH;
 
 // Where an item begins.
 struct Place {
@@ -76,15 +82,18 @@ AM_DEVICE float convolve(const Taps<1, WIDTH>& taps, const float* x, i32 mark) {
 template <int TOKENS, Bits BITS, int WIDTH, bool MASKED>
 AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   const Division tile = divide(block, p.tiles), channel = divide(tile.quotient, p.channels);
-  const u32 item = (channel.quotient * p.tiles.value + tile.remainder) * p.span + thread_index();
-  if (item >= p.items) return;
-  const Place place = locate<TOKENS, BITS>(p, channel.remainder, item);
+  // Where a channel has few items, a block takes several channels.
+  const u32 own_channel = (channel.remainder << (kBlockBits - p.lane_bits)) + (thread_index() >> p.lane_bits);
+  const u32 lane = thread_index() & ((1 << p.lane_bits) - 1);
+  const u32 item = (channel.quotient * p.tiles.value + tile.remainder) * p.span + lane;
+  if (item >= p.items || own_channel >= u32(p.dim)) return;
+  const Place place = locate<TOKENS, BITS>(p, own_channel, item);
   const Line<BITS> inputs(p, p.x, place);
-  Piece<WIDTH, BITS> before[kPieces];
+  Piece<kHalo<WIDTH>, BITS> before[kPieces];
   Piece<TOKENS, BITS> own[kPieces];
   AM_UNROLL for (int i = 0; i < kPieces; ++i) {
     inputs.fetch(own[i], i * kGroup * TOKENS);
-    inputs.fetch(before[i], i * kGroup * TOKENS - WIDTH);
+    inputs.fetch(before[i], i * kGroup * TOKENS - kHalo<WIDTH>);
   }
   const Taps<1, WIDTH> taps(p.filter, place.channel);
 
@@ -93,12 +102,12 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
     const i32 shift = i * kGroup * TOKENS;
     RowMarks::Several<TOKENS> marks = {};
     if constexpr (MASKED) marks = RowMarks::forward(p, place.row).several<TOKENS>(place.t + shift);
-    float x[WIDTH + TOKENS], out[TOKENS];
+    float x[kHalo<WIDTH> + TOKENS], out[TOKENS];
     before[i].widen(p.x, x);
-    own[i].widen(p.x, x + WIDTH);
+    own[i].widen(p.x, x + kHalo<WIDTH>);
     AM_UNROLL for (int t = 0; t < TOKENS; ++t) {
       const i32 mark = MASKED ? marks[t] : WIDTH;
-      out[t] = mark > 0 ? convolve(taps, x + WIDTH + t, mark) : 0.0f;
+      out[t] = mark > 0 ? convolve(taps, x + kHalo<WIDTH> + t, mark) : 0.0f;
     }
     activate_all<TOKENS>(p.filter, out);
     outputs.template write<TOKENS>(out, shift);
@@ -108,13 +117,14 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
 // What the gradients of one piece need.
 template <int TOKENS, Bits BITS, int WIDTH>
 struct Neighbourhood {
-  Piece<WIDTH, BITS> x_before, x_after, dout_after;
+  static constexpr int kSide = kHalo<WIDTH>;
+  Piece<kSide, BITS> x_before, x_after, dout_after;
   Piece<TOKENS, BITS> x_own, dout_own;
 
   AM_DEVICE void fetch(const Line<BITS>& x, const Line<BITS>& dout, i32 shift) {
     x.fetch(x_own, shift);
     dout.fetch(dout_own, shift);
-    x.fetch(x_before, shift - WIDTH);
+    x.fetch(x_before, shift - kSide);
     x.fetch(x_after, shift + TOKENS);
     dout.fetch(dout_after, shift + TOKENS);
   }
@@ -126,19 +136,19 @@ struct Neighbourhood {
     constexpr int kOutputs = TOKENS + WIDTH - 1;
     RowMarks::Several<kOutputs> marks = {};
     if constexpr (MASKED) marks = RowMarks(p, place.row).several<kOutputs>(place.t + shift);
-    float x[TOKENS + 2 * WIDTH], gradient[TOKENS + WIDTH], dx[TOKENS] = {};
+    float x[TOKENS + 2 * kSide], gradient[TOKENS + kSide], dx[TOKENS] = {};
     x_before.widen(p.x, x);
-    x_own.widen(p.x, x + WIDTH);
-    x_after.widen(p.x, x + WIDTH + TOKENS);
+    x_own.widen(p.x, x + kSide);
+    x_after.widen(p.x, x + kSide + TOKENS);
     dout_own.widen(p.x, gradient);
     dout_after.widen(p.x, gradient + TOKENS);
     AM_UNROLL for (int t = 0; t < kOutputs; ++t) {
-      const float slope = silu_slope_at(convolve(taps, x + WIDTH + t, MASKED ? marks[t] : WIDTH));
+      const float slope = silu_slope_at(convolve(taps, x + kSide + t, MASKED ? marks[t] : WIDTH));
       if (p.filter.silu) gradient[t] *= slope;
       AM_UNROLL for (int age = 0; age < WIDTH; ++age) {
         if (MASKED && age >= marks[t]) continue;
         if (t >= age && t - age < TOKENS) dx[t - age] = fma(taps.weight[age][0], gradient[t], dx[t - age]);
-        if (t < TOKENS) sums[age] = fma(gradient[t], x[WIDTH + t - age], sums[age]);
+        if (t < TOKENS) sums[age] = fma(gradient[t], x[kSide + t - age], sums[age]);
         if (t < TOKENS && age == 0) sums[WIDTH] += gradient[t];
       }
     }
@@ -148,7 +158,7 @@ struct Neighbourhood {
 
 template <int TOKENS, Bits BITS, int WIDTH, bool MASKED>
 AM_DEVICE void backward(const ConvBulkParams& p, u32 block) {
-  constexpr int kInFlight = BITS == Bits::kAny ? 1 : kPieces;
+  constexpr int kInFlight = BITS == Bits::k16 ? kPieces : 1;
   const Division at = divide(block, p.tiles);
   const i32 channel = at.quotient, part = at.remainder;
   const u32 end = min(p.items, (part + 1) * p.span);

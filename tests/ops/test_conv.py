@@ -48,7 +48,10 @@ def test_the_reference_restarts_where_the_id_changes():
     [
         (TIME_LAST, 2, 4, torch.bfloat16),
         (TIME_LAST, 2, 4, torch.float32),
+        (TIME_LAST, 2, 3, torch.float16),
         (TIME_LAST, 2, 3, torch.float32),
+        (TIME_LAST, 2, 2, torch.bfloat16),
+        (TIME_LAST, 2, 2, torch.float32),
         (TIME_LAST, 2, 7, torch.float16),
         (CHANNEL_LAST, 8, 4, torch.bfloat16),
         (CHANNEL_LAST, 8, 3, torch.float32),
@@ -88,6 +91,13 @@ def test_lengths(device, order, seqlen, states):
 )
 def test_threads_that_take_many_tokens(device, shape, order):
     check(inputs(device, shape, order=order))
+
+
+@pytest.mark.parametrize("shape", [(1, 37, 30), (3, 11, 131), (1, 5, 1000)], ids=str)
+@pytest.mark.parametrize("width", [2, 3, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_channels_that_share_a_block(device, shape, width, dtype):
+    check(inputs(device, shape, width, dtype, TIME_LAST))
 
 
 @pytest.mark.parametrize("dim", [1, 5, 12, 130, 520])

@@ -27,6 +27,8 @@ kernel_params! {
         /// The items of a block, or the tokens of a segment.
         span: u32,
         threads: u32,
+        /// Forward, if tokens are neighbours, a channel has 2^`lane_bits` of a block's threads.
+        lane_bits: u32,
         /// Pieces start before a row by these bits of the number of its first element in memory.
         phase_mask: u32,
         dim: i32,
@@ -64,9 +66,9 @@ pub static MARKS: Kernel =
 
 #[derive(Clone, Copy)]
 enum Shape {
-    /// A thread has pieces of this many tokens.
+    /// A thread has pieces of this many tokens: forward, and backward.
     TimeLast {
-        tokens: usize,
+        tokens: [usize; 2],
         masked: bool,
     },
     /// A lane has `channels`, and loads this many tokens at a time: forward, and backward.
@@ -102,11 +104,11 @@ macro_rules! instance {
             $blocks,
         )
     };
-    (time_last $tokens:literal, $bits:ident, $width:literal, $masked:literal; $forward:literal, $backward:literal) => {
+    (time_last [$ahead:literal, $back:literal], $bits:ident, $width:literal, $masked:literal; $forward:literal, $backward:literal) => {
         Instance {
-            forward: instance!(@kernel time_last forward $tokens $bits $width $masked $forward),
-            backward: instance!(@kernel time_last backward $tokens $bits $width $masked $backward),
-            shape: Shape::TimeLast { tokens: $tokens, masked: $masked },
+            forward: instance!(@kernel time_last forward $ahead $bits $width $masked $forward),
+            backward: instance!(@kernel time_last backward $back $bits $width $masked $backward),
+            shape: Shape::TimeLast { tokens: [$ahead, $back], masked: $masked },
             width: $width,
             bytes: instance!(@bytes $bits),
         }
@@ -122,33 +124,32 @@ macro_rules! instance {
     };
 }
 
-// After the semicolon: the blocks on a multiprocessor, forward and backward.
-pub static TIME_HALF: Instance = instance!(time_last 8, k16, 4, false; 12, 6);
-pub static TIME_FLOAT: Instance = instance!(time_last 4, k32, 4, false; 10, 6);
-pub static TIME_MASKED: Instance = instance!(time_last 8, kAny, 4, true; 8, 5);
-pub static TIME_LONG: Instance = instance!(time_last 8, kAny, 8, true; 6, 4);
-pub static CHANNELS_HALF: Instance = instance!(channel_last 4, k16, 4, [8, 4]; 6, 4);
-pub static CHANNELS_FLOAT: Instance = instance!(channel_last 4, k32, 4, [4, 4]; 5, 3);
-pub static CHANNELS_LONG: Instance = instance!(channel_last 2, kAny, 8, [8, 4]; 6, 3);
-pub static CHANNELS_STRIDED: Instance = instance!(channel_last 1, kAny, 8, [8, 4]; 8, 5);
-pub static WIDE: Instance = Instance {
-    forward: Kernel::new::<ConvBulkParams>("conv_wide_forward", "conv::wide::forward", 64, 16),
-    backward: Kernel::new::<ConvBulkParams>("conv_wide_backward", "conv::wide::backward", 64, 16),
-    shape: Shape::Wide,
-    width: MAX_WIDTH,
-    bytes: 0,
-};
-
-/// In order of preference.
-static INSTANCES: [&Instance; 8] = [
-    &TIME_HALF,
-    &TIME_FLOAT,
-    &TIME_MASKED,
-    &TIME_LONG,
-    &CHANNELS_HALF,
-    &CHANNELS_FLOAT,
-    &CHANNELS_LONG,
-    &CHANNELS_STRIDED,
+/// In order of preference. After the semicolon: the blocks on a multiprocessor, forward and backward.
+pub static INSTANCES: [Instance; 13] = [
+    instance!(time_last [8, 8], k16, 4, false; 12, 6),
+    instance!(time_last [8, 8], k16, 3, false; 12, 6),
+    instance!(time_last [8, 8], k16, 2, false; 12, 6),
+    instance!(time_last [4, 8], k32, 4, false; 10, 6),
+    instance!(time_last [4, 8], k32, 3, false; 10, 6),
+    instance!(time_last [4, 8], k32, 2, false; 10, 8),
+    instance!(time_last [8, 8], kAny, 4, true; 8, 5),
+    instance!(time_last [8, 8], kAny, 8, true; 6, 4),
+    instance!(channel_last 4, k16, 4, [8, 4]; 6, 4),
+    instance!(channel_last 4, k32, 4, [4, 4]; 5, 3),
+    instance!(channel_last 2, kAny, 8, [8, 4]; 6, 3),
+    instance!(channel_last 1, kAny, 8, [8, 4]; 8, 5),
+    Instance {
+        forward: Kernel::new::<ConvBulkParams>("conv_wide_forward", "conv::wide::forward", 64, 16),
+        backward: Kernel::new::<ConvBulkParams>(
+            "conv_wide_backward",
+            "conv::wide::backward",
+            64,
+            16,
+        ),
+        shape: Shape::Wide,
+        width: MAX_WIDTH,
+        bytes: 0,
+    },
 ];
 
 /// How a pass divides into blocks; see [`ConvBulkParams`].
@@ -158,6 +159,8 @@ struct Grid {
     per_row: usize,
     span: usize,
     threads: usize,
+    /// The threads of a block that one channel may have.
+    lanes: usize,
     phase_mask: usize,
     blocks: usize,
     /// The blocks that have a share in one channel.
@@ -208,7 +211,8 @@ impl<'a> Bulk<'a> {
                     Shape::Wide => true,
                 }
         };
-        INSTANCES.into_iter().find(fits).unwrap_or(&WIDE)
+        let [.., wide] = &INSTANCES;
+        INSTANCES.iter().find(fits).unwrap_or(wide)
     }
 
     fn grid(&self, instance: &Instance) -> Grid {
@@ -216,7 +220,9 @@ impl<'a> Bulk<'a> {
         let (wave, units) = (self.device.wave as usize, self.device.compute_units as usize);
         let is_backward = self.dout.is_some();
         let (channels, span, threads) = match instance.shape {
-            Shape::TimeLast { tokens, .. } => return self.grid_of_pieces(tokens, instance.width),
+            Shape::TimeLast { tokens, .. } => {
+                return self.grid_of_pieces(tokens[usize::from(is_backward)], instance.width);
+            }
             Shape::ChannelLast { channels, tokens } => {
                 // Short segments keep the accesses of the moment close together in memory, which an
                 // H100 rewards. Backward, longer ones spread the cost of halos and partial sums.
@@ -237,7 +243,17 @@ impl<'a> Bulk<'a> {
         let parts = (batch * per_row).div_ceil(threads / wave);
         let sums = if instance.width < MAX_WIDTH { instance.width + 1 } else { 0 };
         let (blocks, shared_floats) = (tiles * parts, threads * channels * sums);
-        Grid { tiles, per_row, span, threads, phase_mask: 0, blocks, parts, shared_floats }
+        Grid {
+            tiles,
+            per_row,
+            span,
+            threads,
+            lanes: THREADS,
+            phase_mask: 0,
+            blocks,
+            parts,
+            shared_floats,
+        }
     }
 
     fn grid_of_pieces(&self, tokens: usize, width: usize) -> Grid {
@@ -249,19 +265,26 @@ impl<'a> Bulk<'a> {
         let items = batch * per_row;
         // A backward pass spreads the cost of its sums over at least two items.
         let least = if self.dout.is_some() { 2 } else { 1 };
-        let threads = items.div_ceil(least).next_multiple_of(wave).min(THREADS);
+        let lanes =
+            if self.dout.is_some() { THREADS } else { items.next_power_of_two().min(THREADS) };
+        let threads = if lanes < THREADS {
+            THREADS
+        } else {
+            items.div_ceil(least).next_multiple_of(wave).min(THREADS)
+        };
         let mut span = threads;
         if self.dout.is_some() {
             // Few parts make few partial sums, and a single one needs no second launch.
             let wanted = (self.device.compute_units as usize * 8).div_ceil(dim);
-            span = items.div_ceil(wanted).next_multiple_of(span).min(span * 16);
+            let wanted = wanted.max(items.div_ceil(span * 16));
+            span = items.div_ceil(wanted).next_multiple_of(span);
         }
         let (parts, shared_floats) = (items.div_ceil(span), threads / wave * (width + 1));
         // Blocks that follow each other take memory that does, which an H100 rewards.
         let by_rows = self.dout.is_none() && self.out.strides()[0] > self.out.strides()[1];
         let tiles = if by_rows { per_row.div_ceil(span) } else { parts };
-        let blocks = dim * parts.next_multiple_of(tiles);
-        Grid { tiles, per_row, span, threads, phase_mask, blocks, parts, shared_floats }
+        let blocks = dim.div_ceil(THREADS / lanes) * parts.next_multiple_of(tiles);
+        Grid { tiles, per_row, span, threads, lanes, phase_mask, blocks, parts, shared_floats }
     }
 
     /// How many partial gradients of the filter a backward pass writes.
@@ -296,11 +319,12 @@ impl<'a> Bulk<'a> {
         let skips_heads = self.skips_heads && marks.is_none();
         Ok(ConvBulkParams {
             tiles: Divisor::new("the number of tiles", grid.tiles)?,
-            channels: Divisor::new("dim", dim)?,
+            channels: Divisor::new("dim", dim.div_ceil(THREADS / grid.lanes))?,
             per_row: Divisor::new("seqlen", grid.per_row)?,
             items: to_i32("the number of tiles", batch * grid.per_row)? as u32,
             span: grid.span as u32,
             threads: grid.threads as u32,
+            lane_bits: grid.lanes.ilog2(),
             phase_mask: grid.phase_mask as u32,
             dim: to_i32("dim", dim)?,
             seqlen: to_i32("seqlen", seqlen)?,

@@ -10,43 +10,39 @@ pub(super) use update::update;
 
 use super::{Backward, Forward};
 use crate::error::Result;
-use crate::gpu::{Device, Launch, Scratch, Unit};
+use crate::gpu::{Device, Kernel, Launch, Scratch, Unit};
 use crate::ops::reduce::reduce;
 use crate::tensor::{DType, Tensor};
 
 pub static UNIT: Unit = Unit {
     name: "conv",
     header: "conv/conv.h",
-    kernels: &[
-        &bulk::TIME_HALF.forward,
-        &bulk::TIME_HALF.backward,
-        &bulk::TIME_FLOAT.forward,
-        &bulk::TIME_FLOAT.backward,
-        &bulk::TIME_MASKED.forward,
-        &bulk::TIME_MASKED.backward,
-        &bulk::TIME_LONG.forward,
-        &bulk::TIME_LONG.backward,
-        &bulk::CHANNELS_HALF.forward,
-        &bulk::CHANNELS_HALF.backward,
-        &bulk::CHANNELS_FLOAT.forward,
-        &bulk::CHANNELS_FLOAT.backward,
-        &bulk::CHANNELS_LONG.forward,
-        &bulk::CHANNELS_LONG.backward,
-        &bulk::CHANNELS_STRIDED.forward,
-        &bulk::CHANNELS_STRIDED.backward,
-        &bulk::WIDE.forward,
-        &bulk::WIDE.backward,
-        &bulk::MARKS,
-        &edges::FORWARD,
-        &edges::FORWARD_IN_PIECES,
-        &edges::BACKWARD,
-        &update::CHANNEL_LAST[0],
-        &update::CHANNEL_LAST[1],
-        &update::TIME_LAST[0],
-        &update::TIME_LAST[1],
-        &update::ANY,
-    ],
+    kernels: &{
+        let mut all = [&bulk::MARKS; 2 * bulk::INSTANCES.len() + OTHERS.len()];
+        let mut index = 0;
+        while index < all.len() {
+            all[index] = match index.checked_sub(2 * bulk::INSTANCES.len()) {
+                Some(other) => OTHERS[other],
+                None if index % 2 == 0 => &bulk::INSTANCES[index / 2].forward,
+                None => &bulk::INSTANCES[index / 2].backward,
+            };
+            index += 1;
+        }
+        all
+    },
 };
+
+static OTHERS: [&Kernel; 9] = [
+    &bulk::MARKS,
+    &edges::FORWARD,
+    &edges::FORWARD_IN_PIECES,
+    &edges::BACKWARD,
+    &update::CHANNEL_LAST[0],
+    &update::CHANNEL_LAST[1],
+    &update::TIME_LAST[0],
+    &update::TIME_LAST[1],
+    &update::ANY,
+];
 
 pub(super) fn forward(
     p: &Forward,
