@@ -45,6 +45,14 @@ def backend(request):
     return _backend(request.config)
 
 
+@pytest.fixture
+def scan_kernels(request):
+    """On a GPU, sends selective scans to the "lean" kernels if they fit, or to the "other" ones."""
+    _core.prefer_lean_scan(request.param == "lean")
+    yield
+    _core.prefer_lean_scan(None)
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_poisoned(request):
     """Each test has its own seed, and ``torch.empty`` gives NaN, so an unwritten output shows."""

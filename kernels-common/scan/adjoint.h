@@ -47,9 +47,9 @@ class Records {
         AM_UNROLL for (int i = 0; i < 4; ++i) {
           if (first + i >= in.dstate) continue;
           rates[i] = rate(first + i);
-          if (!p.dend_states.present()) continue;
+          if (!p.tensors.dend_states.present()) continue;
           adjoint[i] = conjugate(load_number<Number>(
-              p.dend_states, p.dend_states.offset(sequence, channel, first + i)));
+              p.tensors.dend_states, p.tensors.dend_states.offset(sequence, channel, first + i)));
         }
         AM_NO_UNROLL for (i32 later = p.chunks.value - 1; later > chunk; later -= kChunksInFlight) {
           pass_through(sequence * p.chunks.value + later, later - chunk, first, rates, adjoint);
@@ -95,8 +95,8 @@ class Records {
       }
       AM_UNROLL for (int i = 0; i < 4; ++i, record += CHANNELS) {
         if (!SUMMARISE && start >= 0 && exists && n + i < in.dstate) {
-          record->state =
-              load_number<Number>(p.start_states, p.start_states.offset(start, channel, n + i));
+          const View<4>& starts = p.tensors.start_states;
+          record->state = load_number<Number>(starts, starts.offset(start, channel, n + i));
         }
         if (from_rest) record->rate = rates[i], record->adjoint = adjoints[i], record->da = {};
         if (cut) record->adjoint = {};
@@ -133,7 +133,7 @@ class Records {
         if (cut) *resting(n) = {};
       } else {
         const Number adjoint = choose(cut, Number{}, *resting(n));
-        store_number(p.dstart_states, p.dstart_states.offset(sequence, channel, n),
+        store_number(p.tensors.dstart_states, p.tensors.dstart_states.offset(sequence, channel, n),
                      conjugate(adjoint));
       }
     });
@@ -203,7 +203,8 @@ class Records {
   }
 
   AM_DEVICE const Number* checkpoint(i32 row, i32 step) const {
-    return numbers(p.checkpoints, p.checkpoints.offset(row, step / kCheckpointSteps - 1, channel));
+    const View<4>& kept = p.tensors.checkpoints;
+    return numbers(kept, kept.offset(row, step / kCheckpointSteps - 1, channel));
   }
 
   const ScanBackwardParams& p;

@@ -29,7 +29,7 @@ class Backward {
   AM_DEVICE Backward(const ScanBackwardParams& p, u32 channel_block, i32 worker)
       : p(p),
         in(p.inputs),
-        channels(channels_of<kChannels>(p.inputs, channel_block)),
+        channels(channels_of(p.inputs, channel_block, kChannels)),
         worker(worker) {}
 
   AM_DEVICE void run() {
@@ -105,7 +105,7 @@ class Backward {
 
   AM_DEVICE void walk(i32 sequence, i32 chunk) {
     const Range whole = positions_of(in, sequence), range = chunk_of(whole, sequence, chunk);
-    const i32 start = sequence < in.sequences && p.start_states.present() ? sequence : -1;
+    const i32 start = sequence < in.sequences && p.tensors.start_states.present() ? sequence : -1;
     barrier();
     records().template enter<SUMMARISE>(sequence, chunk);
     barrier();
@@ -145,7 +145,7 @@ class Backward {
       ever_cut |= cut;
     }
     barrier();
-    if (SUMMARISE || (chunk == 0 && sequence < in.sequences && p.dstart_states.present())) {
+    if (SUMMARISE || (chunk == 0 && sequence < in.sequences && p.tensors.dstart_states.present())) {
       records().template leave<SUMMARISE>(sequence, cut);
     }
     if constexpr (SUMMARISE) {
@@ -359,7 +359,7 @@ class Backward {
         outputs[kOut][i] *= z[i] * open;
       }
     }
-    mover.write(p.outputs, outputs);
+    mover.write(p.tensors.outputs, outputs);
   }
 
   AM_DEVICE void store_channel_sums(const View<2>& partials, const float* sums) const {

@@ -19,7 +19,7 @@ template <class Number, int LANES, bool GENERAL>
 class Forward {
  public:
   AM_DEVICE Forward(const ScanForwardParams& p, u32 channel_block)
-      : p(p), in(p.inputs), channels(channels_of<kChannels>(p.inputs, channel_block)) {}
+      : p(p), in(p.inputs), channels(channels_of(p.inputs, channel_block, kChannels)) {}
 
   AM_DEVICE void run(i32 job) {
     const Range range = positions_of(in, job);

@@ -15,12 +15,11 @@ struct Channels {
   u32 band, block_in_band, b_group, c_group;
 };
 
-template <int CHANNELS>
-AM_DEVICE Channels channels_of(const ScanInputs& in, u32 channel_block) {
+AM_DEVICE Channels channels_of(const ScanInputs& in, u32 channel_block, i32 per_block) {
   const Division band = divide(channel_block, in.band_blocks);
-  const i32 within = band.remainder * CHANNELS;
+  const i32 within = band.remainder * per_block;
   return {i32(band.quotient) * in.band + within,
-          min(in.band - within, CHANNELS),
+          min(in.band - within, per_block),
           band.quotient,
           band.remainder,
           divide(band.quotient, in.b_bands).quotient,

@@ -7,7 +7,7 @@ use pyo3::types::{PyBytes, PyDict};
 
 use crate::error::{Error, Result};
 use crate::gpu::{self, Backend};
-use crate::ops::UNITS;
+use crate::ops::{UNITS, scan};
 use crate::tensor::Vendor;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -18,6 +18,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(describe_backend, module)?)?;
     module.add_function(wrap_pyfunction!(cpu_instructions, module)?)?;
     module.add_function(wrap_pyfunction!(loaded_kernels, module)?)?;
+    module.add_function(wrap_pyfunction!(prefer_lean_scan, module)?)?;
     module.add_function(wrap_pyfunction!(host_backend, module)?)?;
     module.add_function(wrap_pyfunction!(set_host_backend, module)?)?;
     module.add_function(wrap_pyfunction!(set_host_device, module)?)
@@ -60,6 +61,12 @@ fn kernel_units(target: &str) -> PyResult<Vec<UnitSource>> {
     };
     let is_built = |unit: &&&gpu::Unit| unit.kernels_for(wave, matrix).next().is_some();
     Ok(UNITS.iter().filter(is_built).map(describe).collect())
+}
+
+/// For tests: whether every selective scan that fits the lean kernels takes them, or none does.
+#[pyfunction]
+fn prefer_lean_scan(lean: Option<bool>) {
+    scan::prefer_lean(lean);
 }
 
 /// Says where the kernel packs are installed.

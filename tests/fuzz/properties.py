@@ -8,6 +8,7 @@ import math
 
 import torch
 
+from anymamba import _core
 from tests.fuzz.draw import Draw
 from tests.fuzz.operators import OPERATORS
 from tests.fuzz.serving import SERVING
@@ -23,6 +24,15 @@ _FLOAT32 = (1e-5, 1e-4)
 
 def check(seed, device):
     """Returns what became of the call, or raises."""
+    # Unforced, scans this small would mostly take the lean kernels.
+    _core.prefer_lean_scan([None, False, True][seed // len(KINDS) % 3])
+    try:
+        return _check(seed, device)
+    finally:
+        _core.prefer_lean_scan(None)
+
+
+def _check(seed, device):
     draw = Draw(seed, device)
     case = KINDS[seed % len(KINDS)](draw)
     tensors = {name: value for name, value in case.arguments.items() if torch.is_tensor(value)}

@@ -1,4 +1,4 @@
-"""The fewest and smallest cases that launch every instance of the two scans, for an emulator."""
+"""Few and small cases for an emulator: the two scans' instances, but for the lean ones."""
 
 import pytest
 import torch
@@ -25,15 +25,9 @@ UNGATED = ("D", "dt_bias", "initial_states")
     ],
     ids=str,
 )
-def test_selective_scan(device, dtype, seqlen, kind, backward):
+@pytest.mark.parametrize("scan_kernels", ["other"], indirect=True)
+def test_selective_scan(device, scan_kernels, dtype, seqlen, kind, backward):
     arguments = scan_inputs(device, dtype, batch=1, dim=3, seqlen=seqlen, dstate=4, **kind)
-    check_scan(arguments, backward=backward)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("seqlen", "backward"), [(136, True), (1028, False)])
-def test_selective_scan_with_one_state(device, dtype, seqlen, backward):
-    arguments = scan_inputs(device, dtype, batch=1, dim=3, seqlen=seqlen, dstate=1)
     check_scan(arguments, backward=backward)
 
 

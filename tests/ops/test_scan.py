@@ -16,12 +16,15 @@ from tests.support.scan import (
     channel_last,
     check_scan,
     gradients_for,
+    on_kernels,
     results_and_gradients,
     scan_inputs,
     scan_recurrence,
     tokens_as,
 )
 from tests.support.tensors import DTYPES, exact, far_apart, with_gradients
+
+pytestmark = on_kernels("other", "lean")
 
 large = pytest.mark.large
 numbers = pytest.mark.parametrize("is_complex", [False, True], ids=["real", "complex"])

@@ -16,12 +16,15 @@ from tests.support.scan import (
     check_far_apart,
     check_scan,
     gradients_for,
+    on_kernels,
     results_and_gradients,
     scan_inputs,
     scan_recurrence,
     tokens_as,
 )
 from tests.support.tensors import DTYPES, exact, with_gradients
+
+pytestmark = on_kernels("other")
 
 F32, F16, BF16 = DTYPES
 widths = pytest.mark.parametrize("dtype", [F32, BF16], ids=str)

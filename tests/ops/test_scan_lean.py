@@ -1,4 +1,4 @@
-"""The selective scan with one state on aligned rows, for which GPUs have kernels of their own."""
+"""The selective scan with few states or few channels, for which GPUs have kernels of their own."""
 
 import math
 
@@ -12,28 +12,52 @@ from tests.support.scan import (
     check_far_apart,
     check_scan,
     gradients_for,
+    on_kernels,
     results_and_gradients,
     scan_inputs,
     tokens_as,
 )
 from tests.support.tensors import DTYPES, exact, laid_out
 
+pytestmark = on_kernels("lean")
+
 F32, F16, BF16 = DTYPES
+states = pytest.mark.parametrize("dstate", [1, 6])
 
 
 def lean_inputs(device, dtype=F32, **sizes):
     return scan_inputs(device, dtype, **{"dim": 21, "seqlen": 136, "dstate": 1} | sizes)
 
 
-@pytest.mark.parametrize(("dtype", "seqlen"), [(F32, 1028), (F16, 1024), (BF16, 1160)], ids=str)
-def test_long_rows(device, dtype, seqlen):
-    check_scan(lean_inputs(device, dtype, dim=5, seqlen=seqlen))
+@pytest.mark.tiny
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dstate", [1, 3])
+@pytest.mark.parametrize("seqlen", [40, 43, 392, 395])
+def test_each_instance(device, dtype, dstate, seqlen):
+    check_scan(lean_inputs(device, dtype, batch=1, dim=2, seqlen=seqlen, dstate=dstate))
 
 
-@pytest.mark.parametrize("seqlen", [68, 72, 128, 132, 196, 256, 392])
+@pytest.mark.parametrize(
+    ("dtype", "seqlen"), [(F32, 1028), (F16, 1024), (BF16, 2200), (F32, 2101), (BF16, 777)], ids=str
+)
+@states
+def test_long_rows_that_teams_share(device, dtype, seqlen, dstate):
+    check_scan(lean_inputs(device, dtype, batch=1, dim=3, seqlen=seqlen, dstate=dstate))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dim", [100, 400, 800, 1600, 7000])
+@pytest.mark.parametrize("seqlen", [1100, 1101])
+@states
+def test_fewer_teams_as_rows_fill_the_card(device, dim, seqlen, dstate):
+    check_scan(lean_inputs(device, BF16, batch=1, dim=dim, seqlen=seqlen, dstate=dstate))
+
+
+@pytest.mark.parametrize("seqlen", [1, 5, 68, 127, 128, 129, 132, 196, 256, 257])
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-def test_any_length_in_fours(device, dtype, seqlen):
-    check_scan(lean_inputs(device, dtype, seqlen=seqlen))
+@states
+def test_any_length(device, dtype, seqlen, dstate):
+    check_scan(lean_inputs(device, dtype, seqlen=seqlen, dstate=dstate))
 
 
 @pytest.mark.parametrize("name", ["u", "C"])
@@ -43,8 +67,14 @@ def test_runs_that_are_aligned_in_fours_alone(device, name):
 
 
 @pytest.mark.parametrize(("dim", "groups"), [(1, (1, 1)), (32, (1, 1)), (68, (4, 4)), (24, (2, 3))])
-def test_any_channels_and_groups(device, dim, groups):
-    check_scan(lean_inputs(device, dim=dim, groups=groups))
+@states
+def test_any_channels_and_groups(device, dim, groups, dstate):
+    check_scan(lean_inputs(device, dim=dim, groups=groups, dstate=dstate))
+
+
+@pytest.mark.parametrize("dstate", [13, 16])
+def test_du_overwrites_no_checkpoint_that_a_team_still_needs(device, dstate):
+    check_scan(lean_inputs(device, BF16, batch=1, dim=3, seqlen=2304, dstate=dstate))
 
 
 @pytest.mark.parametrize("optional", [(), *((name,) for name in OPTIONAL)], ids=str)
@@ -82,8 +112,10 @@ def test_empty_inputs(device, size):
     check_scan(lean_inputs(device, **{size: 0}))
 
 
-def test_nan_reaches_no_earlier_step_and_no_other_channel(device):
-    arguments = lean_inputs(device)
+@pytest.mark.parametrize("seqlen", [136, 601])
+@states
+def test_nan_reaches_no_earlier_step_and_no_other_channel(device, seqlen, dstate):
+    arguments = lean_inputs(device, dim=5, seqlen=seqlen, dstate=dstate)
     clean = results_and_gradients(arguments)
     arguments["u"][:, -1, 133] = arguments["delta"][:, -1, 133] = math.nan
     spoiled = results_and_gradients(arguments)

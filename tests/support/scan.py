@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -153,6 +154,14 @@ def tokens_as(layout, arguments, names=TOKEN_TENSORS):
     """``arguments``, with ``layout`` applied to those of ``names`` that vary in time."""
     varying = (name for name in names if name in arguments and arguments[name].dim() > 2)
     return arguments | {name: layout(arguments[name]) for name in varying}
+
+
+def on_kernels(*families):
+    """Marks that run a test with each `scan_kernels`. Unforced, small cases all go one way."""
+    return [
+        pytest.mark.usefixtures("scan_kernels"),
+        pytest.mark.parametrize("scan_kernels", families, indirect=True),
+    ]
 
 
 def check_scan(arguments, *, backward=True, **more):

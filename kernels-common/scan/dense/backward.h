@@ -106,17 +106,17 @@ class Backward {
     }
     next_stage();
     add_waves(begin, p.rounds - 1);
-    if (begin == 0 && p.dstart_states.present()) {
+    if (begin == 0 && p.tensors.dstart_states.present()) {
       each_turn([&](Turn& turn, int j, i32 c, i32 n, bool exists) {
         const float adjoint = turn.records[block_seat()].adjoint[j];
-        if (exists) store(p.dstart_states, p.dstart_states.offset(row, c, n), adjoint);
+        if (exists) store(p.tensors.dstart_states, p.tensors.dstart_states.offset(row, c, n), adjoint);
       });
     }
   }
 
   // Sets the adjoints at the end of the chunk.
   AM_DEVICE void enter(bool has_later_chunk) const {
-    const View<4>& from = has_later_chunk ? p.adjoints : p.dend_states;
+    const View<4>& from = has_later_chunk ? p.adjoints : p.tensors.dend_states;
     const bool is_first_row = row == i32(chunk.remainder);
     each_turn([&](Turn& turn, int j, i32 c, i32 n, bool exists) {
       const i64 offset =
@@ -154,10 +154,10 @@ class Backward {
     const bool exists = c < channels.left && n < in.dstate;
     if (base > 0) {
       const float* from =
-          element<float>(p.checkpoints, row, u32(base) / kSteps - 1, channels.first + c);
+          element<float>(p.tensors.checkpoints, row, u32(base) / kSteps - 1, channels.first + c);
       copy_async(states, from + n, exists, plane);
     } else {
-      const View<4>& given = p.start_states;
+      const View<4>& given = p.tensors.start_states;
       u32 words[4] = {};
       fetch_elements<4>(words, given, given.offset(row, channels.first + c, n), given.stride[2],
                         exists && given.present() ? bits_within(n, 0, 4, 0, in.dstate) : 0);
@@ -285,7 +285,7 @@ class Backward {
     mover.template read<4>(tokens);
     AM_UNROLL for (int i = 0; i < Mover::kEach; ++i)
       values[i] = fma(steps.dinput[i], steps.step[i], skip[i / kRun] * steps.dy[i]);
-    mover.write(p.outputs[kDu], kDu, values);
+    mover.write(p.tensors.outputs[kDu], kDu, values);
     AM_UNROLL for (int i = 0; i < Mover::kEach; ++i)
       values[i] = fma(steps.dinput[i], tokens[kU][i], steps.dstep[i] * kLn2);
     // The slope of softplus is exp(x - softplus(x)).
@@ -295,16 +295,16 @@ class Backward {
     }
     mover.mask(values);
     AM_UNROLL for (int i = 0; i < Mover::kEach; ++i) dbias[i / kRun] += values[i];
-    mover.write(p.outputs[kDdelta], kDdelta, values);
+    mover.write(p.tensors.outputs[kDdelta], kDdelta, values);
     if (in.tokens[kZ].present()) {
       AM_UNROLL for (int i = 0; i < Mover::kEach; ++i) {
         const float z = tokens[kZ][i], open = sigmoid(z), opened = steps.y[i] * open;
         values[i] = opened * tokens[kDout][i] * fma(z, 1.0f - open, 1.0f);
         steps.y[i] = opened * z;
       }
-      mover.write(p.outputs[kDz], kDz, values);
+      mover.write(p.tensors.outputs[kDz], kDz, values);
     }
-    if (p.outputs[kOut].present()) mover.write(p.outputs[kOut], kOut, steps.y);
+    if (p.tensors.outputs[kOut].present()) mover.write(p.tensors.outputs[kOut], kOut, steps.y);
   }
 
   AM_DEVICE void store_sums() const {

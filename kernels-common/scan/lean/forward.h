@@ -1,53 +1,76 @@
-// The forward pass of lean.h. Waves do not wait for each other.
+// The forward pass of lean.h. With one team to a channel, waves do not wait for each other.
 #pragma once
 
 #include "runs.h"
 
 namespace am::scan::lean {
 
-template <int DTYPE, int LANES>
+template <class Moves, bool MANY>
 AM_DEVICE void forward(const LeanForwardParams& p, u32 block) {
   enum Output { kOut, kUngated };
   const ScanInputs& in = p.inputs;
-  using Lanes = Runs<DTYPE, LANES, kThreads>;
-  constexpr int kSteps = Lanes::kSteps;
-  const Lanes runs(in, block);
-  typename Lanes::Fetched fetched;
-  runs.template fetch<false>(fetched, 0);
+  const i32 dstate = MANY ? in.dstate : 1;
+  Runs<Moves> runs(in, p.teams, block);
+  runs.template fetch_tokens<kDelta, kZ>(0), runs.fetch_coefficients(0, 0);
   const Own own_bias(in.delta_bias, runs.channel()), own_skip(in.d, runs.channel());
-  const float rate = to_rate(load(in.a, in.a.offset(runs.channel())));
-  float carried = runs.state_in(p.start_states);
+  float* const floats = shared_memory<float>() + runs.kUsedBytes / 4;
+  const i32 each = p.teams.count * p.teams.channels * dstate;
+  ByState<Moves::kLanes, MANY> rates(floats, dstate), states(floats + each, dstate);
+  rates.fill([&](i32 n) { return finite_rate(load(in.a, in.a.offset(runs.channel(), n))); });
+  states.fill([&](i32 n) { return runs.state_in(p.start_states, n); });
   const float bias = own_bias.value(), skip = own_skip.value();
 
-  AM_NO_UNROLL for (i32 tile = 0; tile * kSteps < in.seqlen; ++tile) {
-    const i32 step = runs.first_step(tile);
-    float sizes[kRun], values[kRun], gates[kRun], b[kRun], c[kRun];
-    fetched.widen(kDelta, sizes), fetched.widen(kU, values), fetched.widen(kZ, gates);
-    fetched.widen(kB, b), fetched.widen(kC, c);
-    if ((tile + 1) * kSteps < in.seqlen) runs.template fetch<false>(fetched, tile + 1);
+  AM_NO_UNROLL for (i32 tile = 0; tile < p.teams.tiles; ++tile) {
+    float sizes[kRun], inputs[kRun], y[kRun], gates[kRun], sum = 0.0f;
+    runs.widen(kDelta, sizes), runs.widen(kU, inputs);
+    if (Moves::kRoomBytes == 0 || runs.is_gated()) runs.widen(kZ, gates);
+    float b[kRun], c[kRun];
+    // Takes the B and C that have come, and asks for the next.
+    const auto advance = [&](i32 n) {
+      runs.widen(kB, b), runs.widen(kC, c);
+      const bool is_last = n + 1 == dstate;
+      runs.fetch_coefficients(tile + is_last, is_last ? 0 : n + 1);
+    };
+    if (!MANY) advance(0);
+    runs.template fetch_tokens<kDelta, kZ>(tile + 1);
     AM_UNROLL for (int i = 0; i < kRun; ++i) sizes[i] += bias;
     if (in.softplus) {
       AM_UNROLL for (int i = 0; i < kRun; ++i) sizes[i] = softplus(sizes[i]);
     }
-    runs.trim(sizes, step);
+    runs.trim(sizes, tile);
+    AM_UNROLL for (int i = 0; i < kRun; ++i)
+      y[i] = skip * inputs[i], inputs[i] *= sizes[i], sum += sizes[i];
+    const float reach = runs.team.template reach<1>(sum);
 
-    const Passage passage(rate, sizes, values, b);
-    float state = passage.enter(runs.lane, carried);
-    if (p.checkpoints.present() && step % kCheckpointSteps == 0 && step > 0 && runs.exists(step))
-      store_packed(runs.checkpoint(p.checkpoints, step), Packed<float, 4>{{state}});
-    AM_UNROLL for (int i = 0; i < kRun; ++i) {
-      state = fma(passage.decays[i], state, passage.added[i]);
-      values[i] = fma(c[i], state, skip * values[i]);
-    }
-    carried = from_time<LANES>(state, min(in.seqlen - 1 - tile * kSteps, kSteps - 1) / kRun);
+    const i32 step = runs.team.own_step(tile);
+    const bool keeps = step % kCheckpointSteps == 0 && step > 0 && runs.exists(step);
+    Packed<float, 4> kept = {};
+    i32 n = 0;
+    AM_NO_UNROLL do {
+      if (MANY) advance(n);
+      const float rate = rates.get(n);
+      const Passage passage(rate, sizes, sum, inputs, b);
+      float carried = states.get(n);
+      float state = runs.team.template enter<1>(carried, passage.whole, rate, reach);
+      states.set(n, carried);
+      if (p.checkpoints.present()) {
+        AM_UNROLL for (int i = 0; i < 4; ++i) kept[i] = n % 4 == i ? state : kept[i];
+        if (keeps && (n % 4 == 3 || n + 1 == dstate))
+          store_packed(runs.checkpoint(p.checkpoints, step) + (n & -4), kept);
+      }
+      AM_UNROLL for (int i = 0; i < kRun; ++i) {
+        state = fma(passage.decays[i], state, passage.added[i]);
+        y[i] = fma(c[i], state, y[i]);
+      }
+    } while (++n < dstate);
 
-    if (p.outputs[kUngated].present()) runs.write(p.outputs[kUngated], step, values);
+    if (p.outputs[kUngated].present()) runs.write(p.outputs[kUngated], tile, y);
     if (runs.is_gated()) {
-      AM_UNROLL for (int i = 0; i < kRun; ++i) values[i] *= silu(gates[i]);
+      AM_UNROLL for (int i = 0; i < kRun; ++i) y[i] *= silu(gates[i]);
     }
-    if (p.outputs[kOut].present()) runs.write(p.outputs[kOut], step, values);
+    if (p.outputs[kOut].present()) runs.write(p.outputs[kOut], tile, y);
   }
-  if (runs.lane.time == 0) runs.keep(p.end_states, carried);
+  states.each([&](i32 n, float state) { runs.keep_state(p.end_states, n, state); });
 }
 
 }  // namespace am::scan::lean

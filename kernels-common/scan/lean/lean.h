@@ -1,8 +1,8 @@
-// The selective scan with one state, as vision models have it. Moving the tokens is most of its
-// work, so they go straight between memory and registers.
+// The selective scan of whole rows with few states, as vision models have, or with few channels.
 //
-// It takes whole rows that are aligned in fours along time. A lane owns a run of eight steps in
-// each tile, and a channel's lanes join their runs as in lanes.h.
+// A lane owns a run of eight steps in each tile, and takes the states one after another. Tokens go
+// between memory and registers, a tile ahead. Where there are few rows, several teams of lanes take
+// successive steps of each.
 #pragma once
 
 #include "backward.h"

@@ -23,6 +23,6 @@ mod pool;
 
 pub use backward::{Backward, ScanBackward};
 pub use forward::{Forward, ScanForward, ScanServe};
-pub use gpu::{BACKWARD_UNIT, DENSE_UNIT, FORWARD_UNIT, LEAN_UNIT};
+pub use gpu::{BACKWARD_UNIT, DENSE_UNIT, FORWARD_UNIT, LEAN_UNIT, prefer_lean};
 pub use inputs::{CHECKPOINT_STEPS, Coefficients, Inputs};
 pub use pool::{Pool, PrefixCache};

@@ -1,8 +1,8 @@
 //! The general backward plan: chunk summaries, the scan, and its sums.
 
-use super::{MOST_STATES, ScanInputs, THREADS, Tiling, coefficient_floats};
+use super::{MOST_STATES, ScanBackwardTensors, ScanInputs, THREADS, Tiling, coefficient_floats};
 use crate::error::Result;
-use crate::gpu::{Array, Device, Divisor, Kernel, Launch, Scratch, Unit, View, to_i32};
+use crate::gpu::{Device, Divisor, Kernel, Launch, Scratch, Unit, View, to_i32};
 use crate::kernel_params;
 use crate::ops::reduce::{Partials, reduce};
 use crate::ops::scan::{Backward, CHECKPOINT_STEPS, Coefficients, Inputs};
@@ -12,12 +12,7 @@ kernel_params! {
     /// A job is one chunk of one sequence. A worker is the blocks that take every `workers`-th job.
     struct ScanBackwardParams {
         inputs: ScanInputs,
-        /// `du`, `ddelta`, `dz`, and the forward pass's output.
-        outputs: Array<View<3>, 4>,
-        start_states: View<4>,
-        dstart_states: View<4>,
-        dend_states: View<4>,
-        checkpoints: View<4>,
+        tensors: ScanBackwardTensors,
         /// (workers, dim, states): where a worker's adjoints rest.
         adjoints: View<3>,
         /// (jobs, dim, states): the adjoint before a chunk, if that after it is zero.
@@ -128,11 +123,7 @@ pub fn plan(problem: &Backward, device: &Device, scratch: &mut dyn Scratch) -> R
     };
     let params = ScanBackwardParams {
         inputs: inputs.for_kernel(&tiling, states)?,
-        outputs: Array(outputs.map(View::from)),
-        start_states: problem.start_states.into(),
-        dstart_states: problem.dstart_states.into(),
-        dend_states: problem.dend_states.into(),
-        checkpoints: problem.checkpoints.into(),
+        tensors: problem.into(),
         adjoints: adjoints.into(),
         summaries: summaries.into(),
         spans: spans.into(),

@@ -8,7 +8,7 @@ mod lean;
 pub use backward::UNIT as BACKWARD_UNIT;
 pub use dense::UNIT as DENSE_UNIT;
 pub use forward::UNIT as FORWARD_UNIT;
-pub use lean::UNIT as LEAN_UNIT;
+pub use lean::{UNIT as LEAN_UNIT, prefer as prefer_lean};
 
 use self::lean::Lean;
 use super::{Backward, Coefficients, Forward, Inputs};
@@ -59,15 +59,41 @@ kernel_params! {
     }
 }
 
+kernel_params! {
+    /// What every backward kernel reads and writes beside its inputs and partial sums.
+    struct ScanBackwardTensors {
+        /// `du`, `ddelta`, `dz`, and the forward pass's output.
+        outputs: Array<View<3>, 4>,
+        start_states: View<4>,
+        dstart_states: View<4>,
+        dend_states: View<4>,
+        checkpoints: View<4>,
+    }
+}
+
+impl From<&Backward> for ScanBackwardTensors {
+    fn from(problem: &Backward) -> Self {
+        let outputs = [Some(problem.du), Some(problem.ddelta), problem.dz, problem.out];
+        Self {
+            outputs: Array(outputs.map(View::from)),
+            start_states: problem.start_states.into(),
+            dstart_states: problem.dstart_states.into(),
+            dend_states: problem.dend_states.into(),
+            checkpoints: problem.checkpoints.into(),
+        }
+    }
+}
+
 pub fn forward(
     problem: &Forward,
     device: &Device,
     scratch: &mut dyn Scratch,
 ) -> Result<Vec<Launch>> {
-    if let Some(lean) = Lean::for_forward(problem, device) {
-        return Ok(vec![lean.forward(problem)?]);
+    let walk = dense::Walk::forward(problem, device);
+    if let Some(lean) = Lean::for_forward(problem, walk.is_some(), device) {
+        return Ok(vec![lean.forward(problem, device)?]);
     }
-    match dense::Walk::forward(problem, device) {
+    match walk {
         Some(walk) => walk.plan(problem, scratch),
         None => Ok(vec![forward::plan(problem, device)?]),
     }
@@ -89,9 +115,10 @@ pub fn backward(
             scratch,
         )?;
     }
-    launches.extend(if let Some(lean) = Lean::for_backward(&problem, device) {
+    let dense = dense::Gradients::new(&problem, device);
+    launches.extend(if let Some(lean) = Lean::for_backward(&problem, dense.is_some(), device) {
         lean.backward(&problem, device, scratch)?
-    } else if let Some(gradients) = dense::Gradients::new(&problem, device) {
+    } else if let Some(gradients) = dense {
         gradients.plan(&problem, device, scratch)?
     } else {
         backward::plan(&problem, device, scratch)?

@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::gpu::{Array, Device, Divisor, Kernel, Launch, Scratch, View, to_i32};
 use crate::kernel_params;
 use crate::ops::reduce::{Partials, reduce};
+use crate::ops::scan::gpu::ScanBackwardTensors;
 use crate::ops::scan::{Backward, CHECKPOINT_STEPS, Inputs};
 use crate::tensor::DType;
 
@@ -26,12 +27,7 @@ kernel_params! {
     /// A job is one chunk of every `workers`-th row.
     struct DenseBackwardParams {
         inputs: DenseInputs,
-        /// `du`, `ddelta`, `dz`, and the forward pass's output.
-        outputs: Array<View<3>, 4>,
-        start_states: View<4>,
-        dstart_states: View<4>,
-        dend_states: View<4>,
-        checkpoints: View<4>,
+        tensors: ScanBackwardTensors,
         /// (batch, chunks - 1, dim, dstate): the adjoint after each chunk but the last.
         adjoints: View<4>,
         /// Each block's records, where shared memory is too small for them.
@@ -229,14 +225,9 @@ impl Gradients {
             partials.of(problem.dd, &[jobs, dim])?,
             partials.of(problem.ddelta_bias, &[jobs, dim])?,
         ];
-        let outputs = [Some(problem.du), Some(problem.ddelta), problem.dz, problem.out];
         let mut params = DenseBackwardParams {
             inputs: self.dense.for_kernel(staged, WAVE_CHANNELS)?,
-            outputs: Array(outputs.map(View::from)),
-            start_states: problem.start_states.into(),
-            dstart_states: problem.dstart_states.into(),
-            dend_states: problem.dend_states.into(),
-            checkpoints: problem.checkpoints.into(),
+            tensors: problem.into(),
             adjoints: adjoints.into(),
             turns: turns.into(),
             da: da.into(),

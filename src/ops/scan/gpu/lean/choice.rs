@@ -1,0 +1,117 @@
+//! Which lean plan is the fastest, and whether the other kernels are faster still.
+//!
+//! Times are microseconds, fitted to an H100's over 32 shapes, 1 to 64 states and both widths of
+//! element. The plans they choose are 1% slower than the best on average, and 25% at worst.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use super::{LANES, Lean, RUN, Rows};
+use crate::gpu::Device;
+use crate::ops::scan::Inputs;
+use crate::tensor::DType;
+
+static PREFERENCE: AtomicU8 = AtomicU8::new(BY_TIME);
+const NEVER: u8 = 0;
+const ALWAYS: u8 = 1;
+const BY_TIME: u8 = 2;
+
+/// Makes every problem that fits these kernels take them, or none, so that tests reach each family
+/// with small cases. `None` goes back to the fastest.
+pub fn prefer(lean: Option<bool>) {
+    PREFERENCE.store(lean.map_or(BY_TIME, u8::from), Ordering::Relaxed);
+}
+
+/// `factor` if the condition holds, and otherwise one.
+fn times(factor: f64, condition: bool) -> f64 {
+    if condition { factor } else { 1.0 }
+}
+
+impl Lean {
+    pub(super) fn fastest(self, is_dense: bool, device: &Device) -> Option<Self> {
+        let lanes: &[usize] = if self.is_backward { &[LANES] } else { &[LANES, 2 * LANES] };
+        let plans = lanes.iter().flat_map(|&lanes| [1, 2, 4, 8].map(|teams| (lanes, teams)));
+        let (time, plan) = plans
+            .map(|(lanes, teams)| Self { lanes, teams, ..self })
+            .filter(|plan| plan.shared() <= device.shared_per_block && plan.is_frugal())
+            .map(|plan| (plan.time(device), plan))
+            .min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let wins = match PREFERENCE.load(Ordering::Relaxed) {
+            NEVER => false,
+            ALWAYS => true,
+            _ if self.is_backward => time < self.other_backward_time(is_dense, device),
+            _ => time < self.other_forward_time(is_dense, device),
+        };
+        wins.then_some(plan)
+    }
+
+    /// Whether the microsecond that an early start saves outweighs an uneven spread of the blocks.
+    pub(super) fn is_brief(&self, device: &Device) -> bool {
+        self.time(device) < 11.0
+    }
+
+    /// Partial sums of `dB` and `dC` grow with the teams and the states. They may take as much as `u`
+    /// would in float32, or 16 MiB.
+    fn is_frugal(&self) -> bool {
+        let Inputs { batch, dim, seqlen, dstate, .. } = self.inputs;
+        let floats = 2.0 * self.blocks() as f64 * (dstate * seqlen) as f64;
+        let tokens = batch as f64 * (dim * seqlen) as f64;
+        !self.is_backward || floats <= tokens.max(f64::from(4 << 20))
+    }
+
+    fn time(&self, device: &Device) -> f64 {
+        let Inputs { dstate, u, .. } = self.inputs;
+        let (states, teams) = (dstate as f64, self.teams as f64);
+        // Waves of 32 lanes on the busiest unit, which holds 16 at a time.
+        let blocks = self.blocks().div_ceil(device.compute_units as usize);
+        let waves = blocks as f64 * (self.threads() / 32) as f64;
+        let is_ragged = self.rows == Rows::Ragged;
+        // A tile's work counts in passes of one state. Teams add a barrier, and a step each.
+        if self.is_backward {
+            let tokens = if dstate == 1 { 0.75 } else { 1.8 };
+            let tile = tokens + states * (times(1.14, teams > 1.0) + 0.075 * teams);
+            let work = self.tiles() as f64 * tile * times(1.15, is_ragged) + 0.6;
+            4.5 + work * 0.115 * waves
+        } else {
+            let tokens = if dstate == 1 { 2.05 } else { 2.6 };
+            let tile = tokens + states * (times(1.06, teams > 1.0) + 0.033 * teams);
+            let moves = times(1.2, is_ragged) * times(1.06, u.dtype() == DType::F32);
+            let work = self.tiles() as f64 * tile * moves + 1.06;
+            3.2 + work * (0.226 * (waves / 16.0).ceil() + 0.02 * waves)
+        }
+    }
+
+    /// The channels of all rows that fall to one compute unit.
+    fn channels_each(&self, device: &Device) -> f64 {
+        self.inputs.batch as f64 * self.inputs.dim as f64 / f64::from(device.compute_units)
+    }
+
+    fn other_forward_time(&self, is_dense: bool, device: &Device) -> f64 {
+        let Inputs { seqlen, dstate, u, .. } = self.inputs;
+        let (steps, states, each) = (seqlen as f64, dstate as f64, self.channels_each(device));
+        let is_aligned = self.rows == Rows::Runs;
+        if is_dense {
+            let step = (states.max(8.0) + 39.0) * (0.48 + 0.0117 * each) * times(1.39, !is_aligned);
+            4.0 + (steps + 22.0) * step / 1000.0
+        } else {
+            let moves =
+                1.0 + 0.98 * f64::from(!is_aligned) + 0.46 * f64::from(u.dtype() == DType::F32);
+            let step = (states + 8.0) * f64::hypot(0.56, 0.048 * each) * moves;
+            5.2 + (steps + 88.0) * step / 1000.0
+        }
+    }
+
+    fn other_backward_time(&self, is_dense: bool, device: &Device) -> f64 {
+        let Inputs { batch, seqlen, dstate, .. } = self.inputs;
+        let states = dstate as f64;
+        let channels = batch as f64 * (self.inputs.channel_blocks(64) * 64) as f64;
+        let steps =
+            channels * seqlen.next_multiple_of(4 * RUN) as f64 / f64::from(device.compute_units);
+        if !is_dense {
+            return if dstate <= 8 { f64::INFINITY } else { 0.0 };
+        }
+        // Few rows are cut, which takes a further pass over them.
+        let cuts = times(1.38, self.channels_each(device) < 32.0);
+        let step = (states + 18.7) * 0.072 * times(1.38, self.rows != Rows::Runs) * cuts;
+        18.3 + 0.5 * states + steps * step / 1000.0
+    }
+}
