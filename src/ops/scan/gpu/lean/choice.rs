@@ -1,11 +1,11 @@
 //! Which lean plan is the fastest, and whether the other kernels are faster still.
 //!
-//! Times are microseconds, fitted to an H100's over 32 shapes, 1 to 64 states and both widths of
+//! Times are microseconds, fitted to an H100's over 45 shapes, 1 to 64 states and both widths of
 //! element. The plans they choose are 1% slower than the best on average, and 25% at worst.
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::{LANES, Lean, RUN, Rows};
+use super::{LANES, Lean, Rows};
 use crate::gpu::Device;
 use crate::ops::scan::Inputs;
 use crate::tensor::DType;
@@ -86,32 +86,41 @@ impl Lean {
     }
 
     fn other_forward_time(&self, is_dense: bool, device: &Device) -> f64 {
-        let Inputs { seqlen, dstate, u, .. } = self.inputs;
+        let Inputs { seqlen, dstate, .. } = self.inputs;
         let (steps, states, each) = (seqlen as f64, dstate as f64, self.channels_each(device));
-        let is_aligned = self.rows == Rows::Runs;
         if is_dense {
-            let step = (states.max(8.0) + 39.0) * (0.48 + 0.0117 * each) * times(1.39, !is_aligned);
+            let moves = times(1.39, self.rows != Rows::Runs);
+            let step = (states.max(8.0) + 39.0) * (0.48 + 0.0117 * each) * moves;
             4.0 + (steps + 22.0) * step / 1000.0
         } else {
-            let moves =
-                1.0 + 0.98 * f64::from(!is_aligned) + 0.46 * f64::from(u.dtype() == DType::F32);
+            let moves = self.general_moves(0.98, 0.46);
             let step = (states + 8.0) * f64::hypot(0.56, 0.048 * each) * moves;
             5.2 + (steps + 88.0) * step / 1000.0
         }
     }
 
+    /// Those kernels take tiles of 64 channels and 32 steps, and cut few rows into chunks.
     fn other_backward_time(&self, is_dense: bool, device: &Device) -> f64 {
         let Inputs { batch, seqlen, dstate, .. } = self.inputs;
-        let states = dstate as f64;
-        let channels = batch as f64 * (self.inputs.channel_blocks(64) * 64) as f64;
-        let steps =
-            channels * seqlen.next_multiple_of(4 * RUN) as f64 / f64::from(device.compute_units);
-        if !is_dense {
-            return if dstate <= 8 { f64::INFINITY } else { 0.0 };
+        let blocks = batch as f64 * self.inputs.channel_blocks(64) as f64;
+        let (blocks, tiles) =
+            (blocks / f64::from(device.compute_units), seqlen.div_ceil(32) as f64);
+        if is_dense {
+            let cuts = times(1.38, self.channels_each(device) < 32.0);
+            let tile = (dstate as f64 + 18.7) * 0.147 * times(1.38, self.rows != Rows::Runs) * cuts;
+            18.3 + 0.5 * dstate as f64 + blocks * tiles * tile
+        } else {
+            let states = dstate.next_multiple_of(4) as f64;
+            let tile = (states + 7.6) * 0.413 * self.general_moves(1.16, 0.2);
+            let chunks = (2.0 / blocks).clamp(1.0, 64.0).min(tiles);
+            19.5 + 0.86 * states + 0.2 * chunks + blocks * tiles * tile
         }
-        // Few rows are cut, which takes a further pass over them.
-        let cuts = times(1.38, self.channels_each(device) < 32.0);
-        let step = (states + 18.7) * 0.072 * times(1.38, self.rows != Rows::Runs) * cuts;
-        18.3 + 0.5 * states + steps * step / 1000.0
+    }
+
+    /// How much longer the general kernels take than on aligned rows of 16 bits.
+    fn general_moves(&self, if_unaligned: f64, if_float32: f64) -> f64 {
+        let is_float32 = self.inputs.u.dtype() == DType::F32;
+        let is_aligned = self.rows == Rows::Runs || self.rows == Rows::Fours && is_float32;
+        1.0 + if_unaligned * f64::from(!is_aligned) + if_float32 * f64::from(is_float32)
     }
 }
