@@ -55,6 +55,12 @@ def test_any_state_size(device, dstate):
     check_scan(wide_inputs(device, F32, seqlen=70 if dstate < 256 else 35, dstate=dstate))
 
 
+@pytest.mark.parametrize(("dim", "ngroups"), [(8, 1), (17, 1), (40, 1), (36, 4)])
+def test_narrow_groups_with_many_states(device, dim, ngroups):
+    sizes = {"batch": 2, "dim": dim, "seqlen": 133, "groups": (ngroups, ngroups)}
+    check_scan(wide_inputs(device, **sizes, dstate=24))
+
+
 @pytest.mark.parametrize("optional", [(), *((name,) for name in OPTIONAL)], ids=str)
 def test_each_optional_tensor_is_optional(device, optional):
     check_scan(wide_inputs(device, optional=optional), return_last_state=False)

@@ -1,7 +1,8 @@
 //! The plan of backward.h: where to cut the rows, the adjoints there, the gradients and their sums.
 
 use super::{
-    Dense, DenseInputs, PLANE_BYTES, PLANE_STATES, UNIT, WAVE, WAVES, Walk, fitting, is_built_for,
+    Dense, DenseInputs, LEAST_CHANNELS, PLANE_BYTES, PLANE_STATES, UNIT, WAVE, WAVES, Walk,
+    fitting, is_built_for,
 };
 use crate::error::Result;
 use crate::gpu::{Array, Device, Divisor, Kernel, Launch, Scratch, View, to_i32};
@@ -128,7 +129,9 @@ impl Gradients {
         }
         let others =
             [Some(problem.dout), Some(problem.du), Some(problem.ddelta), problem.dz, problem.out];
-        let dense = Dense::new(&problem.inputs, &others, problem.checkpoints, device)?;
+        // With many states the copy pays for narrow groups too: the general kernel takes twice as long.
+        let least = if problem.inputs.dstate > 16 { 8 } else { LEAST_CHANNELS };
+        let dense = Dense::new(&problem.inputs, &others, problem.checkpoints, least, device)?;
         let mut plan = Self { dense, is_resident: false };
         let without = plan.resident_blocks(device);
         plan.is_resident = true;

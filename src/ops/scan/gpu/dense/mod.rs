@@ -98,11 +98,13 @@ pub struct Dense {
 }
 
 impl Dense {
-    /// `others` are the problem's further tensors with a value for each token.
+    /// `others` are the problem's further tensors with a value for each token. A group must have
+    /// `least_channels`.
     fn new(
         inputs: &Inputs,
         others: &[Option<Tensor>],
         checkpoints: Option<Tensor>,
+        least_channels: usize,
         device: &Device,
     ) -> Option<Self> {
         let tokens = [Some(inputs.delta), Some(inputs.u), inputs.z];
@@ -130,7 +132,7 @@ impl Dense {
             && inputs.seq_idx.or(inputs.cu_seqlens).is_none()
             && !inputs.b.tensor().is_empty()
             && inputs.c.groups() == groups
-            && inputs.dim / groups >= LEAST_CHANNELS
+            && inputs.dim / groups >= least_channels
             && checkpoints.is_none_or(|tensor| tensor.strides().iter().all(is_near))
             && counts.into_iter().all(fits)
             && all().all(is_usual);

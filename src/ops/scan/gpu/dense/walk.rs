@@ -2,7 +2,8 @@
 
 use super::chain::chain;
 use super::{
-    Dense, DenseInputs, PLANE_BYTES, PLANE_STATES, RUN, UNIT, WAVE, WAVES, fitting, is_built_for,
+    Dense, DenseInputs, LEAST_CHANNELS, PLANE_BYTES, PLANE_STATES, RUN, UNIT, WAVE, WAVES, fitting,
+    is_built_for,
 };
 use crate::error::Result;
 use crate::gpu::{Array, Device, Divisor, Kernel, Launch, Scratch, View};
@@ -87,6 +88,7 @@ impl Walk {
             &problem.inputs,
             &[problem.out, problem.ungated],
             problem.checkpoints,
+            LEAST_CHANNELS,
             device,
         )?;
         let Inputs { batch, dim, seqlen, dstate, u, .. } = dense.inputs;
