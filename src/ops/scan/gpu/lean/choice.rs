@@ -53,8 +53,8 @@ impl Lean {
     /// would in float32, or 16 MiB.
     fn is_frugal(&self) -> bool {
         let Inputs { batch, dim, seqlen, dstate, .. } = self.inputs;
-        let floats = 2.0 * self.blocks() as f64 * (dstate * seqlen) as f64;
-        let tokens = batch as f64 * (dim * seqlen) as f64;
+        let floats = 2.0 * self.blocks() as f64 * dstate as f64 * seqlen as f64;
+        let tokens = batch as f64 * dim as f64 * seqlen as f64;
         !self.is_backward || floats <= tokens.max(f64::from(4 << 20))
     }
 
