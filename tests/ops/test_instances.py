@@ -1,4 +1,4 @@
-"""Few and small cases for an emulator: the two scans' instances, but for the lean ones."""
+"""The fewest and smallest cases that launch every instance of the two scans, for an emulator."""
 
 import pytest
 import torch
@@ -29,6 +29,14 @@ UNGATED = ("D", "dt_bias", "initial_states")
 def test_selective_scan(device, scan_kernels, dtype, seqlen, kind, backward):
     arguments = scan_inputs(device, dtype, batch=1, dim=3, seqlen=seqlen, dstate=4, **kind)
     check_scan(arguments, backward=backward)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dstate", [1, 3])
+@pytest.mark.parametrize("seqlen", [40, 43, 392, 395])
+@pytest.mark.parametrize("scan_kernels", ["lean"], indirect=True)
+def test_lean_selective_scan(device, scan_kernels, dtype, dstate, seqlen):
+    check_scan(scan_inputs(device, dtype, batch=1, dim=2, seqlen=seqlen, dstate=dstate))
 
 
 def test_packed_selective_scan(device):

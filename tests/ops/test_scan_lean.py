@@ -29,14 +29,6 @@ def lean_inputs(device, dtype=F32, **sizes):
     return scan_inputs(device, dtype, **{"dim": 21, "seqlen": 136, "dstate": 1} | sizes)
 
 
-@pytest.mark.tiny
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("dstate", [1, 3])
-@pytest.mark.parametrize("seqlen", [40, 43, 392, 395])
-def test_each_instance(device, dtype, dstate, seqlen):
-    check_scan(lean_inputs(device, dtype, batch=1, dim=2, seqlen=seqlen, dstate=dstate))
-
-
 @pytest.mark.parametrize(
     ("dtype", "seqlen"), [(F32, 1028), (F16, 1024), (BF16, 2200), (F32, 2101), (BF16, 777)], ids=str
 )
