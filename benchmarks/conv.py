@@ -1,7 +1,7 @@
 """The causal convolution with four taps, a bias and silu: dense, and as a server's prefill."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ ROWS = [(1, 1536, 2048), (8, 5120, 2048)]
 WIDTH = 4
 
 
-def filters(dim: int, device: str = "cuda") -> dict[str, Any]:
-    weight = torch.randn(dim, WIDTH, device=device)
+def filters(dim: int, device: str = "cuda", width: int = WIDTH) -> dict[str, Any]:
+    weight = torch.randn(dim, width, device=device)
     return {"weight": weight, "bias": torch.randn(dim, device=device)}
 
 
@@ -23,13 +23,32 @@ def _tokens(batch: int, dim: int, seqlen: int, channel_last: bool, device: str) 
     return x.transpose(1, 2) if channel_last else x
 
 
-def _make(
-    conv: Callable[..., Any], backward: bool, shape: tuple[int, int, int], last: bool, device: str
-) -> Call:
-    tensors = {"x": _tokens(*shape, last, device), **filters(shape[1], device)}
-    leaves = [tensor.requires_grad_(backward) for tensor in tensors.values()]
-    forward = functools.partial(conv, **tensors, activation="silu")
-    return with_backward(forward, leaves) if backward else forward
+def cases_of(
+    library: Library,
+    shape: tuple[int, int, int],
+    channel_last: bool = False,
+    *,
+    width: int = WIDTH,
+    dtype: torch.dtype = torch.bfloat16,
+    device: str = "cuda",
+) -> Iterator[Case]:
+    conv = library.function("causal_conv1d.causal_conv1d_fn")
+    batch, dim, seqlen = shape
+
+    def make(backward: bool) -> Call:
+        x = _tokens(*shape, channel_last, device).to(dtype)
+        tensors = {"x": x, **filters(dim, device, width)}
+        leaves = [tensor.requires_grad_(backward) for tensor in tensors.values()]
+        forward = functools.partial(conv, **tensors, activation="silu")
+        return with_backward(forward, leaves) if backward else forward
+
+    layout = "channel-last" if channel_last else "time-contiguous"
+    label = f"batch {batch}, dim {dim}, seqlen {seqlen}, {layout}"
+    label += f", width {width}" if width != WIDTH else ""
+    label += f", dtype {dtype}" if dtype != torch.bfloat16 else ""
+    size = dtype.itemsize * batch * dim * seqlen
+    yield Case("conv", label, "forward", functools.partial(make, False), 2 * size)
+    yield Case("conv", label, "forward+backward", functools.partial(make, True), 5 * size)
 
 
 def ragged_offsets(requests: int, tokens: int, device: str = "cuda") -> torch.Tensor:
@@ -54,18 +73,9 @@ def _make_prefill(requests: int, dim: int, tokens: int, device: str) -> Call:
 
 
 def cases(library: Library, device: str = "cuda") -> Iterator[Case]:
-    conv = library.function("causal_conv1d.causal_conv1d_fn")
     for channel_last in (False, True):
-        for batch, dim, seqlen in ROWS:
-            layout = "channel-last" if channel_last else "time-contiguous"
-            label = f"batch {batch}, dim {dim}, seqlen {seqlen}, {layout}"
-            size = 2 * batch * dim * seqlen
-            forward, both = (
-                functools.partial(_make, conv, backward, (batch, dim, seqlen), channel_last, device)
-                for backward in (False, True)
-            )
-            yield Case("conv", label, "forward", forward, 2 * size)
-            yield Case("conv", label, "forward+backward", both, 5 * size)
+        for shape in ROWS:
+            yield from cases_of(library, shape, channel_last, device=device)
     if library.is_ours:
         for batch, dim, seqlen in ROWS:
             tokens = batch * seqlen
