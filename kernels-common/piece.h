@@ -13,6 +13,8 @@ enum class Bits { k16, k32, kAny };
 // COUNT neighbouring elements: 1, or 2, 4 or 8 from a multiple of their size, or of 16 bytes.
 template <int COUNT, Bits BITS = Bits::kAny>
 class Piece {
+  static_assert(COUNT == 1 || COUNT % 2 == 0, "16-bit elements are converted in pairs");
+
  public:
   template <int N>
   AM_DEVICE void fetch(const View<N>& view, i64 offset) {

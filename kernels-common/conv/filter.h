@@ -56,7 +56,8 @@ struct Taps {
   }
 
   AM_DEVICE void load_elements(const ConvFilter& filter, i32 channel) {
-    Piece<WIDTH> rows[CHANNELS];
+    constexpr int kEven = WIDTH + WIDTH % 2;
+    Piece<kEven> rows[CHANNELS];
     Piece<1> biases[CHANNELS];
     AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
       const i64 newest = filter.weight.offset(channel + c, filter.width - 1);
@@ -64,7 +65,7 @@ struct Taps {
       if (filter.bias.present()) biases[c].fetch(filter.bias, filter.bias.offset(channel + c));
     }
     AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
-      float row[WIDTH];
+      float row[kEven];
       rows[c].widen(filter.weight, row);
       AM_UNROLL for (int age = 0; age < WIDTH; ++age) weight[age][c] = row[age];
       biases[c].widen(filter.bias, &bias[c]);

@@ -62,7 +62,8 @@ def test_the_reference_restarts_where_the_id_changes():
     ],
 )
 def test_each_kernel(device, order, dim, width, dtype):
-    check(inputs(device, (1, dim, 19), width, dtype, order))
+    arguments = inputs(device, (1, dim, 19), width, dtype, order)
+    check(arguments | {"weight": arguments["weight"].detach().to(dtype).requires_grad_()})
 
 
 @pytest.mark.tiny
@@ -139,6 +140,14 @@ def test_dtypes_are_independent(device, order, dtype):
         arguments[name] = arguments[name].detach().to(other).requires_grad_()
     initial = arguments["initial_states"].detach().to(others[0]).requires_grad_()
     check(arguments | {"initial_states": initial})
+
+
+@layouts
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 7])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sixteen_bit_filters_of_any_width(device, order, width, dtype):
+    arguments = inputs(device, (2, 8, 19), width, dtype, order)
+    check(arguments | {"weight": arguments["weight"].detach().bfloat16().requires_grad_()})
 
 
 @layouts
