@@ -79,6 +79,12 @@ def test_steps_without_softplus_may_be_negative(device):
     check_scan(arguments, delta=0.02 * arguments["delta"] + 0.05, delta_softplus=False)
 
 
+def test_the_steepest_decay_overflows_nothing_past_the_end(device):
+    arguments = lean_inputs(device, dim=4)
+    arguments["u"] *= 100
+    check_scan(arguments, A=torch.full_like(arguments["A"], torch.finfo(F32).min))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout(device, layout):
     check_scan(tokens_as(LAYOUTS[layout], lean_inputs(device, BF16)))

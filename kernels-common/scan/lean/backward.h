@@ -87,8 +87,10 @@ class Backward {
     AM_UNROLL for (int i = 0; i < kRun; ++i) {
       du[i] = fma(steps.dinput[i], steps.sizes[i], skip * steps.dy[i]);
       ddelta[i] = fma(steps.dinput[i], steps.u[i], steps.dsize[i]) * steps.slopes[i];
-      dd = fma(steps.dy[i], steps.u[i], dd), dbias += ddelta[i];
+      dd = fma(steps.dy[i], steps.u[i], dd);
     }
+    runs.trim(ddelta, tile);
+    AM_UNROLL for (const float term : ddelta) dbias += term;
     if (kIsTight) fetch_after(tile, 0), runs.template fetch_tokens<kZ, kDout>(next(tile));
     runs.write(tensors.outputs[kDu], tile, du), runs.write(tensors.outputs[kDdelta], tile, ddelta);
     add_terms(tile, dstate() - 1);
@@ -106,7 +108,7 @@ class Backward {
         sizes[i] = softplus(sizes[i]);
       }
     }
-    runs.trim(sizes, tile), runs.trim(slopes, tile);
+    runs.trim(sizes, tile);
     AM_UNROLL for (int i = 0; i < kRun; ++i) steps.sum += sizes[i], steps.y[i] = skip * steps.u[i];
     steps.reach = runs.team.template reach<-1>(steps.sum);
     if (!MANY) return;
