@@ -75,7 +75,9 @@ impl Lean {
             let tokens = if dstate == 1 { 2.05 } else { 2.6 };
             let tile = tokens + states * (times(1.06, teams > 1.0) + 0.033 * teams);
             let moves = times(1.2, is_ragged) * times(1.06, u.dtype() == DType::F32);
-            let work = self.tiles() as f64 * tile * moves + 1.06;
+            // One state is bound by memory, which rewards the longer accesses of more lanes.
+            let is_narrow = dstate == 1 && self.lanes == LANES && self.tiles() > 1;
+            let work = self.tiles() as f64 * tile * moves * times(1.06, is_narrow) + 1.06;
             3.2 + work * (0.226 * (waves / 16.0).ceil() + 0.02 * waves)
         }
     }
