@@ -129,7 +129,7 @@ impl Gradients {
         }
         let others =
             [Some(problem.dout), Some(problem.du), Some(problem.ddelta), problem.dz, problem.out];
-        // With many states the copy pays for narrow groups too: the general kernel takes twice as long.
+        // With many states the copy pays for narrow groups too, and saves up to a quarter.
         let least = if problem.inputs.dstate > 16 { 8 } else { LEAST_CHANNELS };
         let dense = Dense::new(&problem.inputs, &others, problem.checkpoints, least, device)?;
         let mut plan = Self { dense, is_resident: false };
