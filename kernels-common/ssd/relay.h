@@ -57,6 +57,8 @@ class Relay {
 
   static AM_DEVICE Stage& stage(u32 k) { return shared_memory<Shared>()->stages[k % kStages]; }
   static AM_DEVICE auto* mixing(u32 k) { return shared_memory<Shared>()->mixing[k % 2]; }
+  // Teams come here from different places on purpose. The simulator knows a barrier by its line.
+  static AM_DEVICE void meet() { barrier(); }
 
   // Each segment is 2^`taper` times as long as the one before.
   AM_DEVICE i32 segment_start(u32 segment) const {
@@ -123,7 +125,7 @@ class Relay {
     const Step* const steps = place(STRIPS > 1 ? thread / E::kSize : 0).steps();
     AM_NO_UNROLL for (i32 k = restart - kAhead; k <= end; ++k) {
       has_output(k + 1) ? await_copies<kAhead - 2>() : await_copies<kAhead - 1>();
-      barrier();
+      meet();
       if (!kLoadsFirst && has_output(k + 1)) prepare(k + 1);
       if (has_output(k - 1) && p.out.dtype != kF32) {
         const Chunk chunk = row[k - 1];
@@ -161,13 +163,13 @@ class Relay {
     walker.load_skips();
     const bool is_simple = !p.z.present() && !p.earlier.present() && p.out.dtype != kF32;
     AM_NO_UNROLL for (i32 k = restart - kAhead; k <= end; ++k) {
-      barrier();
+      meet();
       if (k >= restart && k < first) catch_up(walker, stage(k), strip);
       if (has_output(k)) {
         if (!is_simple) Output<E, true>(walker, row[k], stage(k).x[strip]).expect();
         Sums<E> y;
         // Within a run of the state, a simple output needs nothing looked up.
-        AM_NO_UNROLL for (;; ++k, barrier()) {
+        AM_NO_UNROLL for (;; ++k, meet()) {
           const bool goes_on = is_simple && k + 1 < end && is_inner(k);
           scan(walker, k, strip, y);
           if (!goes_on) break;
