@@ -263,22 +263,20 @@ impl<'a> Bulk<'a> {
         let phase_mask = if is_shifted { 16 / self.out.dtype().size() - 1 } else { 0 };
         let per_row = (seqlen + phase_mask).div_ceil(tokens * PIECES).next_multiple_of(GROUP);
         let items = batch * per_row;
-        // A backward pass spreads the cost of its sums over at least two items.
-        let least = if self.dout.is_some() { 2 } else { 1 };
-        let lanes =
-            if self.dout.is_some() { THREADS } else { items.next_power_of_two().min(THREADS) };
-        let threads = if lanes < THREADS {
-            THREADS
-        } else {
-            items.div_ceil(least).next_multiple_of(wave).min(THREADS)
-        };
-        let mut span = threads;
-        if self.dout.is_some() {
+        let threads_for = |count: usize| count.next_multiple_of(wave).min(THREADS);
+        let (lanes, threads, span) = if self.dout.is_some() {
+            // A backward pass spreads the cost of its sums over at least two items.
+            let threads = threads_for(items.div_ceil(2));
             // Few parts make few partial sums, and a single one needs no second launch.
             let wanted = (self.device.compute_units as usize * 8).div_ceil(dim);
-            let wanted = wanted.max(items.div_ceil(span * 16));
-            span = items.div_ceil(wanted).next_multiple_of(span);
-        }
+            let wanted = wanted.max(items.div_ceil(threads * 16));
+            (THREADS, threads, items.div_ceil(wanted).next_multiple_of(threads))
+        } else if items <= THREADS / 2 {
+            // Several channels share a block.
+            (items.next_power_of_two(), THREADS, THREADS)
+        } else {
+            (THREADS, threads_for(items), threads_for(items))
+        };
         let (parts, shared_floats) = (items.div_ceil(span), threads / wave * (width + 1));
         // Blocks that follow each other take memory that does, which an H100 rewards.
         let by_rows = self.dout.is_none() && self.out.strides()[0] > self.out.strides()[1];
