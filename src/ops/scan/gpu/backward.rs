@@ -102,7 +102,7 @@ pub fn plan(problem: &Backward, device: &Device, scratch: &mut dyn Scratch) -> R
         (false, _) => (&COMPLEX, 32),
     };
     let channel_blocks = inputs.channel_blocks(channels);
-    let outputs = [Some(problem.du), Some(problem.ddelta), problem.dz, problem.out];
+    let outputs = problem.token_outputs();
     let tiling = inputs.tiling(Some(problem.dout), &outputs, channels, CHECKPOINT_STEPS);
     let (states, shared) = state_block(inputs, device, &tiling);
     let chunks = chunks(inputs, device, channel_blocks);

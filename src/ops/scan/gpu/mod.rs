@@ -73,9 +73,8 @@ kernel_params! {
 
 impl From<&Backward> for ScanBackwardTensors {
     fn from(problem: &Backward) -> Self {
-        let outputs = [Some(problem.du), Some(problem.ddelta), problem.dz, problem.out];
         Self {
-            outputs: Array(outputs.map(View::from)),
+            outputs: Array(problem.token_outputs().map(View::from)),
             start_states: problem.start_states.into(),
             dstart_states: problem.dstart_states.into(),
             dend_states: problem.dend_states.into(),
@@ -124,6 +123,19 @@ pub fn backward(
         backward::plan(&problem, device, scratch)?
     });
     Ok(launches)
+}
+
+impl Backward {
+    /// The outputs with a value for each token, in the kernels' order.
+    fn token_outputs(&self) -> [Option<Tensor>; 4] {
+        [Some(self.du), Some(self.ddelta), self.dz, self.out]
+    }
+
+    /// Every tensor with a value for each token that is not among the inputs.
+    fn further_tokens(&self) -> [Option<Tensor>; 5] {
+        let [du, ddelta, dz, out] = self.token_outputs();
+        [Some(self.dout), du, ddelta, dz, out]
+    }
 }
 
 impl Coefficients {

@@ -127,8 +127,7 @@ impl Gradients {
         if problem.inputs.dstate > 2 && !problem.inputs.dstate.is_multiple_of(4) {
             return None;
         }
-        let others =
-            [Some(problem.dout), Some(problem.du), Some(problem.ddelta), problem.dz, problem.out];
+        let others = problem.further_tokens();
         // With many states the copy pays for narrow groups too, and saves up to a quarter.
         let least = if problem.inputs.dstate > 16 { 8 } else { LEAST_CHANNELS };
         let dense = Dense::new(&problem.inputs, &others, problem.checkpoints, least, device)?;

@@ -127,8 +127,8 @@ impl Lean {
     }
 
     pub fn for_backward(problem: &Backward, is_dense: bool, device: &Device) -> Option<Self> {
-        let Backward { inputs, dout, du, ddelta, dz, out, .. } = *problem;
-        let rows = Self::rows(&inputs, &[Some(dout), Some(du), Some(ddelta), dz, out])?;
+        let inputs = problem.inputs;
+        let rows = Self::rows(&inputs, &problem.further_tokens())?;
         let plan = Self { inputs, rows, is_backward: true, lanes: LANES, teams: 1 };
         plan.fastest(is_dense, device)
     }
