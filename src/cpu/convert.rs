@@ -113,6 +113,28 @@ impl Format {
             unsafe { copy_nonoverlapping(whole, to, count * self.bytes()) };
         }
     }
+
+    /// [`Self::load`] into memory, whose other lanes may keep their values.
+    ///
+    /// # Safety
+    /// As for [`Self::load`], and `to` must be writable and apart from `from`.
+    #[inline(always)]
+    pub unsafe fn widen<S: Simd>(
+        self,
+        simd: S,
+        from: *const u8,
+        to: *mut [f32; LANES],
+        count: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (self, count) {
+                // The usual width of a filter and of its state.
+                (Self::F32, 4) => copy_nonoverlapping(from, to.cast(), size_of::<[f32; 4]>()),
+                _ => *to = *self.load(simd, from, count),
+            }
+        }
+    }
 }
 
 #[inline(always)]

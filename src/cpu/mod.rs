@@ -11,6 +11,7 @@ pub mod pages;
 mod partials;
 pub mod prefetch;
 pub mod simd;
+mod square;
 pub mod threads;
 pub mod tiles;
 

@@ -66,6 +66,15 @@ fn has_avx512() -> bool {
     false
 }
 
+/// The instruction sets that this processor can run our kernels with.
+#[cfg(test)]
+pub fn levels() -> Vec<Level> {
+    let mut levels = vec![Level::baseline(), level()];
+    #[cfg(target_arch = "x86_64")]
+    levels.extend(Level::new().as_avx2().map(Level::Avx2));
+    levels
+}
+
 /// The name of the instruction set in use, for reports.
 pub fn level_name() -> &'static str {
     match level() {
@@ -129,71 +138,6 @@ pub fn store<S: Simd>(vector: Vector<S>, values: &mut [f32], at: usize) {
 /// `len` rounded up to whole vectors.
 pub const fn padded(len: usize) -> usize {
     len.next_multiple_of(LANES)
-}
-
-/// Transposes a square of floats.
-#[inline(always)]
-pub fn transpose<S: Simd>(rows: [Vector<S>; LANES]) -> [Vector<S>; LANES] {
-    // A perfect shuffle rotates the eight bits of (row, lane) by one, so four swap the halves.
-    #[inline(always)]
-    fn shuffle<S: Simd>(rows: [Vector<S>; LANES]) -> [Vector<S>; LANES] {
-        let mut next = rows;
-        for i in 0..LANES / 2 {
-            (next[2 * i], next[2 * i + 1]) = rows[i].interleave(rows[i + LANES / 2]);
-        }
-        next
-    }
-    #[cfg(target_arch = "x86_64")]
-    if const { S::f32s::LEN == 8 }
-        && let Some(avx2) = rows[0].simd.level().as_avx2()
-    {
-        let mut floats = [[0.0; LANES]; LANES];
-        for i in 0..LANES {
-            floats[i] = *rows[i];
-        }
-        let (floats, mut columns) = (avx2::transpose(avx2, &floats), rows);
-        for i in 0..LANES {
-            columns[i] = Vector::load_array(rows[0].simd, floats[i]);
-        }
-        return columns;
-    }
-    shuffle(shuffle(shuffle(shuffle(rows))))
-}
-
-/// AVX2 shuffles cheaply only within halves of a register, so squares of four are moved into place
-/// as they are loaded, and then transposed two at a time.
-#[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use std::arch::x86_64::{_mm256_set_m128, _mm256_shuffle_ps};
-
-    use fearless_simd::{SimdBase, SimdInto, f32x4, f32x8, kernel};
-
-    kernel!(
-        #[inline(always)]
-        pub fn transpose(simd: Avx2, rows: &[[f32; 16]; 16]) -> [[f32; 16]; 16] {
-            let mut columns = [[0.0; 16]; 16];
-            for row in [0, 8] {
-                for column in [0, 4, 8, 12] {
-                    let four = |i: usize| f32x4::from_slice(simd, &rows[row + i][column..][..4]);
-                    let pair = |i: usize| _mm256_set_m128(four(i + 4).into(), four(i).into());
-                    let [a, b, c, d] = [pair(0), pair(1), pair(2), pair(3)];
-                    let low = [_mm256_shuffle_ps::<0x44>(a, b), _mm256_shuffle_ps::<0x44>(c, d)];
-                    let high = [_mm256_shuffle_ps::<0xee>(a, b), _mm256_shuffle_ps::<0xee>(c, d)];
-                    let transposed = [
-                        _mm256_shuffle_ps::<0x88>(low[0], low[1]),
-                        _mm256_shuffle_ps::<0xdd>(low[0], low[1]),
-                        _mm256_shuffle_ps::<0x88>(high[0], high[1]),
-                        _mm256_shuffle_ps::<0xdd>(high[0], high[1]),
-                    ];
-                    for (i, eight) in transposed.into_iter().enumerate() {
-                        let eight: f32x8<_> = eight.simd_into(simd);
-                        eight.store_slice(&mut columns[column + i][row..][..8]);
-                    }
-                }
-            }
-            columns
-        }
-    );
 }
 
 /// Lane `i` of the result is the sum of the lanes of `rows[i]`.

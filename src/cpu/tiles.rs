@@ -3,8 +3,11 @@
 //! Cut the view to size with `select`, `narrow` and `transpose`. A tile is fast when either of its
 //! axes is dense: along the first, it is transposed in registers.
 
+use std::mem::MaybeUninit;
+
 use super::convert::Format;
-use super::simd::{LANES, Simd, splat, transpose, vectorized};
+use super::simd::{LANES, Simd, load, vectorized};
+use super::square::{Square, transpose};
 use crate::tensor::Tensor;
 
 /// Fills `to[..len]` from a view with one axis.
@@ -114,6 +117,13 @@ impl Plane {
         Self { shape: [columns, rows], strides: [across, down], ..self }
     }
 
+    /// The square that starts at an element, if the plane holds `f32`. Its rows must be dense.
+    #[inline(always)]
+    fn square(&self, row: usize, column: usize) -> Option<Square> {
+        let row_bytes = self.strides[0].wrapping_mul(size_of::<f32>() as isize);
+        (self.format == Format::F32).then_some(Square { start: self.at(row, column), row_bytes })
+    }
+
     #[inline(always)]
     fn at(&self, row: usize, column: usize) -> *mut u8 {
         // The sums cannot wrap for an element that exists; saying so spares the checks.
@@ -181,18 +191,30 @@ unsafe fn copy_across(from: Plane, to: Plane) {
     #[inline(always)]
     unsafe fn squares<S: Simd>(simd: S, from: Plane, to: Plane) {
         let [rows, columns] = from.shape;
-        let mut square = [splat(simd, 0.0); LANES];
+        // A side that is not a whole square of `f32` goes through one of these.
+        let mut room = [MaybeUninit::uninit(); 2];
+        if !(rows.is_multiple_of(LANES) && columns.is_multiple_of(LANES)) {
+            // What lies past the plane's edges is transposed too.
+            room[0].write([[0.0; LANES]; LANES]);
+        }
+        let [before, after] = [Square::of(&mut room[0]), Square::of(&mut room[1])];
         for row in (0..rows).step_by(LANES) {
-            let height = LANES.min(rows - row);
             for column in (0..columns).step_by(LANES) {
-                let width = LANES.min(columns - column);
-                for (i, vector) in square[..height].iter_mut().enumerate() {
-                    // SAFETY: `width` adjacent elements of a row of `from`.
-                    *vector = unsafe { from.format.load(simd, from.at(row + i, column), width) };
-                }
-                for (j, &vector) in transpose(square)[..width].iter().enumerate() {
-                    // SAFETY: `height` adjacent elements of a row of `to`.
-                    unsafe { to.format.store(vector, to.at(column + j, row), height) };
+                let [height, width] = [LANES.min(rows - row), LANES.min(columns - column)];
+                let is_whole = height == LANES && width == LANES;
+                let source = from.square(row, column).filter(|_| is_whole);
+                let target = to.square(column, row).filter(|_| is_whole);
+                // SAFETY: the planes have `height` rows of `width` elements here, or the reverse,
+                // and the rest is the caller's promise.
+                unsafe {
+                    for i in (0..height).take_while(|_| source.is_none()) {
+                        from.format.widen(simd, from.at(row + i, column), before.row(i), width);
+                    }
+                    transpose(simd, source.unwrap_or(before), target.unwrap_or(after));
+                    for j in (0..width).take_while(|_| target.is_none()) {
+                        let vector = load(simd, &*after.row(j), 0);
+                        to.format.store(vector, to.at(column + j, row), height);
+                    }
                 }
             }
         }
