@@ -6,7 +6,7 @@
 use std::f32::consts::LOG2_E;
 
 use super::simd::{
-    LANES, Select, Simd, SimdBase, SimdFloat, Vector, load, splat, store, vectorized,
+    LANES, Select, Simd, SimdBase, SimdFloat, SimdMask, Vector, load, splat, store, vectorized,
 };
 
 /// Adding it rounds a small float to an integer, which then stands in the low bits of the sum.
@@ -34,26 +34,23 @@ pub fn clamp<S: Simd>(x: Vector<S>, low: f32, high: f32) -> Vector<S> {
     }
 }
 
-/// `e^x`.
+/// `e^x`. Results may flush to 0 below `2^-125`.
 #[inline(always)]
 pub fn exp<S: Simd>(x: Vector<S>) -> Vector<S> {
     // ln 2 in two parts; the first is short, so that its product with `n` is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let x = clamp(x, -105.0, 89.0);
-    let rounded = x.mul_add(LOG2_E, ROUNDER);
-    let n = rounded - ROUNDER;
+    // `2^128` is no float, so the result is `2 e^r` times `2^(n - 1)`.
+    const TWICE: [f32; 7] =
+        [2.762_922_6e-3, 1.673_742e-2, 8.333_678e-2, 0.333_330_42, 0.999_999_9, 2.0, 2.0];
+    let x = clamp(x, -87.5, 89.0);
+    let rounded = x.mul_add(LOG2_E, ROUNDER + 126.0);
+    let n = rounded - (ROUNDER + 126.0);
     let r = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], x));
-    let terms = [1.381_461_3e-3, 8.368_71e-3, 4.166_839e-2, 0.166_665_21, 0.499_999_94, 1.0, 1.0];
-    let mantissa = polynomial(r, terms);
-    #[cfg(target_arch = "x86_64")]
-    if let Some(avx512) = x.simd.level().as_avx512() {
-        return Vector::load_array(x.simd, avx512::scale(avx512, *mantissa, *n));
-    }
-    // 2^n in two factors, so that the product overflows and underflows where it should.
-    let biased = rounded.to_bits() - (ROUNDER.to_bits() - 2 * 127);
-    let half = biased >> 1;
-    mantissa * Vector::from_bits(half << 23) * Vector::from_bits((biased - half) << 23)
+    polynomial(r, TWICE) * Vector::from_bits(rounded.to_bits() << 23)
 }
+
+const EXP2_TERMS: [f32; 6] =
+    [1.340_043_6e-3, 9.666_373e-3, 5.550_333e-2, 0.240_223_48, std::f32::consts::LN_2, 1.0];
 
 /// `2^x`, cheaper than [`exp`], for decay factors.
 ///
@@ -61,35 +58,64 @@ pub fn exp<S: Simd>(x: Vector<S>) -> Vector<S> {
 /// below `2^-126` and overflow from `2^127.5`.
 #[inline(always)]
 pub fn exp2<S: Simd>(x: Vector<S>) -> Vector<S> {
-    const TERMS: [f32; 6] =
-        [1.340_043_6e-3, 9.666_373e-3, 5.550_333e-2, 0.240_223_48, std::f32::consts::LN_2, 1.0];
     #[cfg(target_arch = "x86_64")]
     if let Some(avx512) = x.simd.level().as_avx512() {
         let fraction = Vector::load_array(x.simd, avx512::fraction(avx512, *x));
-        let power = avx512::scale(avx512, *polynomial(fraction, TERMS), *(x - fraction));
+        let power = avx512::scale(avx512, *polynomial(fraction, EXP2_TERMS), *(x - fraction));
         return Vector::load_array(x.simd, power);
     }
     let x = clamp(x, -127.0, 128.0);
-    let rounded = x + (ROUNDER + 127.0);
-    let fraction = x - (rounded - (ROUNDER + 127.0));
-    polynomial(fraction, TERMS) * Vector::from_bits(rounded.to_bits() << 23)
+    let rounded = x + ROUNDER;
+    let power = Vector::from_bits((rounded.to_bits() + 127) << 23);
+    polynomial(x - (rounded - ROUNDER), EXP2_TERMS) * power
+}
+
+/// Whether [`exp2_moderate`] is right for every value up to the size of `x`, and faster.
+#[inline(always)]
+pub fn is_moderate<S: Simd>(x: Vector<S>) -> bool {
+    // AVX-512 scales by a power of two in one instruction, whatever its size.
+    S::f32s::LEN < LANES && x.abs().simd_le(125.0).all_true()
+}
+
+/// The bits of [`exp2`] where [`is_moderate`] holds, and nonsense elsewhere.
+#[inline(always)]
+pub fn exp2_moderate<S: Simd>(x: Vector<S>) -> Vector<S> {
+    let rounded = x + ROUNDER;
+    let mantissa = polynomial(x - (rounded - ROUNDER), EXP2_TERMS);
+    Vector::from_bits(mantissa.to_bits() + (rounded.to_bits() << 23))
+}
+
+/// The larger of `|x|` and `size`, which is not negative. NaN is the largest.
+#[inline(always)]
+pub fn larger_size<S: Simd>(size: Vector<S>, x: Vector<S>) -> Vector<S> {
+    Vector::from_bits(size.to_bits().max(x.abs().to_bits()))
+}
+
+/// `e^-|x|`, from which [`softplus_given`] and [`sigmoid_given`] follow.
+#[inline(always)]
+pub fn tail<S: Simd>(x: Vector<S>) -> Vector<S> {
+    exp(-x.abs())
 }
 
 /// `log(1 + e^x)`, which rounds to `x` above 20. Its derivative is [`sigmoid`].
 #[inline(always)]
 pub fn softplus<S: Simd>(x: Vector<S>) -> Vector<S> {
+    softplus_given(x, tail(x))
+}
+
+/// [`softplus`] of `x`, given its [`tail`].
+#[inline(always)]
+pub fn softplus_given<S: Simd>(x: Vector<S>, tail: Vector<S>) -> Vector<S> {
     // log(1 + e) = 2 atanh(e / (2 + e)), with the argument in 0..=1/3.
-    let e = exp(-x.abs());
-    let s = e / (e + 2.0);
+    let s = tail / (tail + 2.0);
     let terms = [0.280_244_6, 0.279_991_42, 0.400_217, 0.666_664_1, 2.0];
     s.mul_add(polynomial(s * s, terms), x.max(0.0))
 }
 
-/// [`softplus`] and its derivative, which share one exponential.
+/// [`sigmoid`] of `x`, given its [`tail`].
 #[inline(always)]
-pub fn softplus_with_slope<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
-    let e = exp(-x.abs());
-    (softplus(x), x.simd_lt(0.0).select(e, splat(x.simd, 1.0)) / (e + 1.0))
+pub fn sigmoid_given<S: Simd>(x: Vector<S>, tail: Vector<S>) -> Vector<S> {
+    x.simd_lt(0.0).select(tail, splat(x.simd, 1.0)) / (tail + 1.0)
 }
 
 /// The cosine and the sine of `pi * x`, to an absolute error of 2e-7. Needs `|x| < 2^22`.
@@ -172,18 +198,19 @@ mod tests {
     use fearless_simd::{Level, dispatch};
 
     use super::*;
-
-    fn levels() -> Vec<Level> {
-        let mut levels = vec![Level::baseline(), crate::cpu::simd::level()];
-        #[cfg(target_arch = "x86_64")]
-        levels.extend(Level::new().as_avx2().map(Level::Avx2));
-        levels
-    }
+    use crate::cpu::simd::levels;
 
     #[inline(always)]
-    fn evaluate<S: Simd>(simd: S, x: f32) -> [f32; 5] {
+    fn evaluate<S: Simd>(simd: S, x: f32) -> [f32; 6] {
         let x = splat(simd, x);
-        [exp(x)[0], exp2(x)[0], softplus(x)[0], sigmoid(x)[0], silu(x)[0]]
+        [
+            exp(x)[0],
+            exp2(x)[0],
+            softplus(x)[0],
+            sigmoid(x)[0],
+            silu(x)[0],
+            sigmoid_given(x, tail(x))[0],
+        ]
     }
 
     #[test]
@@ -199,6 +226,35 @@ mod tests {
     }
 
     #[test]
+    fn exp_overflows_where_float32_does() {
+        for level in levels() {
+            let exp = |x| dispatch!(level, simd => exp(splat(simd, x))[0]);
+            assert!((exp(88.72) / 88.72f32.exp() - 1.0).abs() < 1e-6, "{level:?}");
+            assert_eq!(exp(88.73), f32::INFINITY, "{level:?}");
+        }
+    }
+
+    #[test]
+    fn the_short_cut_changes_no_bit_wherever_it_is_allowed() {
+        let ends = [f32::NAN, f32::from_bits(0xffc0_01ff), f32::INFINITY, f32::NEG_INFINITY, 1e30];
+        for level in levels() {
+            let mut allowed = 0;
+            // Steps of a power of two include the ties of the rounding.
+            for x in (-130 * 64..=130 * 64).map(|i| i as f32 / 64.0).chain(ends) {
+                dispatch!(level, simd => {
+                    let mut lanes = splat(simd, 1.0);
+                    lanes[11] = x;
+                    if is_moderate(larger_size(splat(simd, 2.0), lanes)) {
+                        assert_eq!(*exp2_moderate(lanes), *exp2(lanes), "{x} on {level:?}");
+                        allowed += 1;
+                    }
+                });
+            }
+            assert!([0, 250 * 64 + 1].contains(&allowed), "{allowed} on {level:?}");
+        }
+    }
+
+    #[test]
     fn functions_match_float64_on_every_instruction_set() {
         let sweep = (-20_000..20_000).map(|i| i as f32 * 0.004_217);
         let tiny = (1..60).flat_map(|i| [0.7f32.powi(i), -(0.7f32.powi(i))]);
@@ -207,7 +263,7 @@ mod tests {
             let v = f64::from(x);
             let softplus = if v > 20.0 { v } else { v.exp().ln_1p() };
             let sigmoid = 1.0 / (1.0 + (-v).exp());
-            let exact = [v.exp(), v.exp2(), softplus, sigmoid, v * sigmoid];
+            let exact = [v.exp(), v.exp2(), softplus, sigmoid, v * sigmoid, sigmoid];
             for level in levels() {
                 let got = dispatch!(level, simd => evaluate(simd, x));
                 for (i, (got, exact)) in got.into_iter().zip(exact).enumerate() {

@@ -88,6 +88,15 @@ def test_a_decay_that_underflows(device):
     check_scan(arguments)
 
 
+@pytest.mark.parametrize(("name", "index"), [("A", (17, 3)), ("delta", (1, 11, 66))])
+def test_one_decay_underflows_among_slow_ones(device, name, index):
+    arguments = scan_inputs(device, dim=18, dstate=4)
+    arguments["A"] = arguments["A"].clamp(-1.0, -0.9)
+    arguments[name][index] = {"A": -400.0, "delta": 150.0}[name]
+    arguments["u"][1, 11, 66] = 0.0
+    check_scan(arguments)
+
+
 @pytest.mark.parametrize("seqlen", [1, 2, 7, 8, 31, 32, 33, 64, 65, 128, 192, 197, 256])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_any_length(device, dtype, seqlen):

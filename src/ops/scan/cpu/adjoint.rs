@@ -115,15 +115,18 @@ impl Adjoint {
         self.ddelta[..floats].fill(0.0);
         let (coefficients, a, state) = strip.coefficients(shared);
         match (inputs.parts, coefficients) {
-            // As in the forward pass, the usual case has its own copy of the loops.
+            // As in the forward pass, the usual case has its own copies of the loops.
+            (1, [Varying(b), Varying(c)]) if steps.is_moderate => vectorized!(simd => {
+                self.sweep::<_, 1, true>(simd, steps, ([Varying(b), Varying(c)], a, state), gradients)
+            }),
             (1, [Varying(b), Varying(c)]) => vectorized!(simd => {
-                self.sweep::<_, 1>(simd, steps, ([Varying(b), Varying(c)], a, state), gradients)
+                self.sweep::<_, 1, false>(simd, steps, ([Varying(b), Varying(c)], a, state), gradients)
             }),
             (1, _) => vectorized!(simd => {
-                self.sweep::<_, 1>(simd, steps, (coefficients, a, state), gradients)
+                self.sweep::<_, 1, false>(simd, steps, (coefficients, a, state), gradients)
             }),
             _ => vectorized!(simd => {
-                self.sweep::<_, 2>(simd, steps, (coefficients, a, state), gradients)
+                self.sweep::<_, 2, false>(simd, steps, (coefficients, a, state), gradients)
             }),
         }
         vectorized!(simd => self.finish(simd, inputs, steps, strip, gradients));
@@ -131,7 +134,7 @@ impl Adjoint {
 
     /// Adds the gradient of `x` to `du`, and that of the steps through the decays to `ddelta`.
     #[inline(always)]
-    fn sweep<S: Simd, const PARTS: usize>(
+    fn sweep<S: Simd, const PARTS: usize, const MODERATE: bool>(
         &mut self,
         simd: S,
         piece: &mut Steps,
@@ -155,7 +158,7 @@ impl Adjoint {
             piece.upcoming.advance();
             for t in 0..len {
                 let (at, sum) = (t * LANES, t * dc_step);
-                let decay = rate.decay(load(simd, steps, at));
+                let decay = rate.decay::<MODERATE>(load(simd, steps, at));
                 state.store(before, t * number);
                 decay.store(decays, t * number);
                 state = decay.times_onto(state, b.at(simd, t).scaled(load(simd, x, at)));
@@ -203,7 +206,8 @@ impl Adjoint {
                 (load(simd, &piece.u, at), load(simd, &self.du, at), load(simd, &self.dy, at));
             let mut ddelta = dx.mul_add(u, load(simd, &self.ddelta, at));
             if inputs.delta_softplus {
-                ddelta *= math::sigmoid(load(simd, &piece.delta, at));
+                ddelta *=
+                    math::sigmoid_given(load(simd, &piece.delta, at), load(simd, &piece.tails, at));
             }
             (dskip, dbias) = (dy.mul_add(u, dskip), dbias + ddelta);
             store(ddelta, &mut self.ddelta, at);

@@ -96,8 +96,9 @@ impl<S: Simd, const PARTS: usize> Number<S, PARTS> {
 
     /// `exp(A * step)`, where `self` is the [`Self::rate`] of `A`.
     #[inline(always)]
-    pub fn decay(self, step: Vector<S>) -> Self {
-        let size = math::exp2(self.re * step);
+    pub fn decay<const MODERATE: bool>(self, step: Vector<S>) -> Self {
+        let exponent = self.re * step;
+        let size = if MODERATE { math::exp2_moderate(exponent) } else { math::exp2(exponent) };
         if PARTS == 1 {
             return Self::real(size);
         }

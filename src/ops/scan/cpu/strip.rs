@@ -1,5 +1,6 @@
 //! One strip of channels through one piece, forward.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::number::Coefficients::Varying;
@@ -56,11 +57,13 @@ impl Channels {
     }
 
     /// These channels of a tensor whose first axis is `dim`.
+    #[inline(always)]
     pub fn of(&self, tensor: &Tensor) -> Tensor {
         tensor.narrow(0, self.0.clone())
     }
 
     /// The (steps, channels) of `piece` in a (batch, dim, seqlen) tensor.
+    #[inline(always)]
     pub fn tile(&self, tensor: &Tensor, piece: &Piece) -> Tensor {
         self.of(&tensor.select(0, piece.row)).narrow(1, piece.steps.clone()).transpose(0, 1)
     }
@@ -89,6 +92,8 @@ impl Channels {
 pub struct Strip {
     pub channels: Channels,
     pub a: Buffer,
+    /// The largest size of each channel's `A`, in powers of two.
+    largest_rate: [f32; LANES],
     /// `B` and `C`, if constant.
     constants: [Buffer; 2],
     pub skip: [f32; LANES],
@@ -106,6 +111,7 @@ impl Strip {
         Ok(Self {
             channels: Channels::default(),
             a: state_buffer(inputs)?,
+            largest_rate: [0.0; LANES],
             constants: [constant(inputs.b)?, constant(inputs.c)?],
             skip: [0.0; LANES],
             bias: [0.0; LANES],
@@ -119,6 +125,13 @@ impl Strip {
         for (strip, channels) in strips.iter_mut().zip(task.strips()) {
             strip.channels = Channels(channels);
             strip.channels.read_state(Some(inputs.a), &mut strip.a);
+            vectorized!(simd => {
+                let mut largest = splat(simd, 0.0);
+                for at in (0..strip.a.len()).step_by(LANES) {
+                    largest = math::larger_size(largest, load(simd, &strip.a, at) * LOG2_E);
+                }
+                store(largest, &mut strip.largest_rate, 0);
+            });
             for (from, to) in [inputs.b, inputs.c].into_iter().zip(&mut strip.constants) {
                 if let scan::Coefficients::Constant(from) = from {
                     strip.channels.read_state(Some(from), to);
@@ -189,10 +202,14 @@ pub struct Steps {
     pub len: usize,
     pub u: Buffer,
     pub delta: Buffer,
+    /// The [`math::tail`] of `delta`, if it has a softplus.
+    pub tails: Buffer,
     pub z: Buffer,
     /// `delta` with its bias and softplus, and that times `u`.
     pub steps: Buffer,
     pub x: Buffer,
+    /// Whether the exponent of every decay is [moderate](math::is_moderate).
+    pub is_moderate: bool,
     /// The output, before the gate until [`Self::gate`].
     pub y: Buffer,
     /// Advances once for each element of the state.
@@ -205,9 +222,11 @@ impl Steps {
             len: 0,
             u: step_buffer()?,
             delta: step_buffer()?,
+            tails: step_buffer()?,
             z: step_buffer()?,
             steps: step_buffer()?,
             x: step_buffer()?,
+            is_moderate: false,
             y: step_buffer()?,
             upcoming: Upcoming::default(),
         })
@@ -222,22 +241,33 @@ impl Steps {
             strip.channels.read_steps(z, piece, &mut self.z);
         }
         let floats = self.len * LANES;
-        let (u, delta) = (&self.u[..floats], &mut self.delta[..floats]);
+        let (u, delta, tails) =
+            (&self.u[..floats], &mut self.delta[..floats], &mut self.tails[..floats]);
         let (steps, x, y) =
             (&mut self.steps[..floats], &mut self.x[..floats], &mut self.y[..floats]);
         vectorized!(simd => {
             let (skip, bias) = (load(simd, &strip.skip, 0), load(simd, &strip.bias, 0));
-            let mut sum = splat(simd, 0.0);
+            // In one loop, the softplus would be a chain too long for the processor to overlap.
             for at in (0..floats).step_by(LANES) {
-                let (input, biased) = (load(simd, u, at), load(simd, delta, at) + bias);
-                let step = if inputs.delta_softplus { math::softplus(biased) } else { biased };
-                sum += step;
+                let biased = load(simd, delta, at) + bias;
                 store(biased, delta, at);
+                if inputs.delta_softplus {
+                    store(math::tail(biased), tails, at);
+                }
+            }
+            let (mut sum, mut largest) = (splat(simd, 0.0), splat(simd, 0.0));
+            for at in (0..floats).step_by(LANES) {
+                let (input, mut step) = (load(simd, u, at), load(simd, delta, at));
+                if inputs.delta_softplus {
+                    step = math::softplus_given(step, load(simd, tails, at));
+                }
+                (sum, largest) = (sum + step, math::larger_size(largest, step));
                 store(step, steps, at);
                 store(step * input, x, at);
                 store(skip * input, y, at);
             }
             store(load(simd, &strip.step_sum, 0) + sum, &mut strip.step_sum, 0);
+            self.is_moderate = math::is_moderate(load(simd, &strip.largest_rate, 0) * largest);
         });
     }
 
@@ -245,17 +275,20 @@ impl Steps {
     pub fn scan(&mut self, inputs: &Inputs, strip: &mut Strip, shared: &Shared) {
         let (coefficients, a, state) = strip.coefficients(shared);
         match (inputs.parts, coefficients) {
-            // The usual case has its own copy of the loop, which asks at no step what B and C are.
-            (1, [Varying(b), Varying(c)]) => {
-                vectorized!(simd => self.recur::<_, 1>(simd, a, [Varying(b), Varying(c)], state))
-            }
-            (1, _) => vectorized!(simd => self.recur::<_, 1>(simd, a, coefficients, state)),
-            _ => vectorized!(simd => self.recur::<_, 2>(simd, a, coefficients, state)),
+            // The usual case has its own copies of the loop, which ask at no step what B and C are.
+            (1, [Varying(b), Varying(c)]) if self.is_moderate => vectorized!(simd => {
+                self.recur::<_, 1, true>(simd, a, [Varying(b), Varying(c)], state)
+            }),
+            (1, [Varying(b), Varying(c)]) => vectorized!(simd => {
+                self.recur::<_, 1, false>(simd, a, [Varying(b), Varying(c)], state)
+            }),
+            (1, _) => vectorized!(simd => self.recur::<_, 1, false>(simd, a, coefficients, state)),
+            _ => vectorized!(simd => self.recur::<_, 2, false>(simd, a, coefficients, state)),
         }
     }
 
     #[inline(always)]
-    fn recur<S: Simd, const PARTS: usize>(
+    fn recur<S: Simd, const PARTS: usize, const MODERATE: bool>(
         &mut self,
         simd: S,
         a: &[f32],
@@ -272,7 +305,7 @@ impl Steps {
             for t in 0..self.len.min(STEPS) {
                 let at = t * LANES;
                 let added = b.at(simd, t).scaled(load(simd, x, at));
-                state = rate.decay(load(simd, steps, at)).times_onto(state, added);
+                state = rate.decay::<MODERATE>(load(simd, steps, at)).times_onto(state, added);
                 let query = c.at(simd, t).conj().doubled_if_complex();
                 store(state.dot_onto(query, load(simd, y, at)), y, at);
             }

@@ -182,7 +182,8 @@ impl<'a> Operands<'a> {
             let mut step = load(simd, &self.steps, at) + bias;
             let mut slope = splat(simd, 1.0);
             if dt_softplus {
-                (step, slope) = math::softplus_with_slope(step);
+                let tail = math::tail(step);
+                (step, slope) = (math::softplus_given(step, tail), math::sigmoid_given(step, tail));
             }
             let clamped = step.simd_lt(dt_min) | step.simd_gt(dt_max);
             store(math::clamp(step, dt_min, dt_max), &mut self.steps, at);
