@@ -225,6 +225,7 @@ impl Tensor {
         self.broadcast(axis, 1)
     }
 
+    #[inline]
     pub fn transpose(mut self, first: usize, second: usize) -> Self {
         self.shape[..self.ndim].swap(first, second);
         self.strides.swap(first, second);

@@ -59,6 +59,15 @@ pub fn for_each_with<T, W: Send>(
     Ok(())
 }
 
+/// `0..count` in an order that keeps `threads` threads in separate parts of the range.
+///
+/// Neighbouring tasks write to the same fresh pages, where one thread waits for the other's fault.
+pub fn apart(count: usize, threads: usize) -> impl ExactSizeIterator<Item = usize> + Send {
+    let parts = threads.max(1);
+    let (size, longer) = (count / parts, count % parts);
+    (0..count).map(move |turn| turn % parts * size + longer.min(turn % parts) + turn / parts)
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -121,6 +130,16 @@ mod tests {
             let mut counts = [0; 100];
             for_each(threads, usize::MAX, counts.iter_mut(), |count| *count += 1);
             assert_eq!(counts, [1; 100]);
+        }
+    }
+
+    #[test]
+    fn tasks_taken_apart_are_all_taken() {
+        assert_eq!(apart(7, 3).collect::<Vec<_>>(), [0, 3, 5, 1, 4, 6, 2]);
+        for (count, threads) in (0..20).flat_map(|count| (0..8).map(move |each| (count, each))) {
+            let mut tasks: Vec<_> = apart(count, threads).collect();
+            tasks.sort_unstable();
+            assert!(tasks.into_iter().eq(0..count), "{count} tasks on {threads} threads");
         }
     }
 

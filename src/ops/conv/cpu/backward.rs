@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::runs::{Run, common, runs, spans, tile_of};
+use super::runs::{Run, common, group_of, runs, spans, tile_of};
 use super::taps::Taps;
 use super::{Tile, pieces};
 use crate::cpu::Buffer;
@@ -30,7 +30,7 @@ impl<'a> Workspace<'a> {
         let history = problem.filter.history();
         let tile = |extra| Buffer::zeros(&[tokens.max(history) + extra, pitch]);
         let taps = Taps::new(problem.filter, pitch)?;
-        let (x, gradients, dx) = (tile(2 * history)?, tile(history)?, tile(0)?);
+        let (x, gradients, dx) = (tile(2 * history)?, tile(history)?, tile(history)?);
         Ok(Self { problem, pitch, taps, x, gradients, dx })
     }
 
@@ -43,9 +43,8 @@ impl<'a> Workspace<'a> {
         run.read(&problem.dout, channels, outputs, &mut self.gradients, pitch);
         let window = real.start as isize - history..real.end as isize;
         run.read_inputs(&problem.stream, channels, window, &mut self.x, pitch);
-        self.taps.load(channels);
         let gradients = &mut self.gradients[skipped * pitch..][..real.len() * pitch];
-        self.taps.undo_activation(&self.x, gradients);
+        self.taps.undo_activation(&self.x, gradients, &mut self.dx);
 
         let dx = &mut self.dx[..times.len() * pitch];
         dx.fill(0.0);
@@ -92,7 +91,9 @@ pub fn backward(problem: &Backward, threads: usize) -> Result<()> {
     for_each_with(threads, work, tasks, workspace, |workspace, (task, sums)| {
         let (block, group) = (task / groups, task % groups);
         let channels = block * pitch..dim.min((block + 1) * pitch);
-        for (run, times) in spans.iter().skip(group * per_task).take(per_task) {
+        workspace.taps.load(&channels);
+        for ((run, times), next) in group_of(&spans, group, per_task) {
+            workspace.taps.expect(next, &[&problem.stream.tokens.x, &problem.dout]);
             workspace.tile(run, &channels, times.clone(), sums);
         }
     })?;
@@ -103,6 +104,7 @@ pub fn backward(problem: &Backward, threads: usize) -> Result<()> {
     let Some(dinitial) = &problem.dinitial else { return Ok(()) };
     let work = dinitial.shape().iter().product();
     for_each_with(threads, work, pieces(0..dim, pitch), workspace, |workspace, channels| {
+        workspace.taps.load(&channels);
         for run in &runs {
             let Some(slot) = run.opens else { continue };
             workspace.differentiate(run, &channels, 1 - width as isize..0);

@@ -1,10 +1,10 @@
 //! Outputs, then final states: those may replace the initial states that the outputs need.
 
-use super::runs::{Run, runs, spans, tile_of};
+use super::runs::{Run, group_of, runs, spans, tile_of};
 use super::taps::Taps;
 use super::{Tile, pieces};
 use crate::cpu::Buffer;
-use crate::cpu::threads::for_each_with;
+use crate::cpu::threads::{apart, for_each_with};
 use crate::cpu::tiles::{write_tile, zero_tile};
 use crate::error::Result;
 use crate::ops::conv::Forward;
@@ -37,12 +37,12 @@ fn outputs(
         let tile = |rows| Buffer::zeros(&[rows, pitch]);
         Ok((Taps::new(*filter, pitch)?, tile(history + tokens)?, tile(tokens)?))
     };
-    let work = out.shape().iter().product();
-    for_each_with(threads, work, 0..blocks * groups, workspace, |(taps, x, y), task| {
+    let (work, tasks) = (out.shape().iter().product(), apart(blocks * groups, threads));
+    for_each_with(threads, work, tasks, workspace, |(taps, x, y), task| {
         let (group, block) = (task / blocks, task % blocks);
         let channels = block * pitch..dim.min((block + 1) * pitch);
         taps.load(&channels);
-        for (run, times) in spans.iter().skip(group * TILES_PER_TASK).take(TILES_PER_TASK) {
+        for ((run, times), next) in group_of(&spans, group, TILES_PER_TASK) {
             let view = run.view(out, &channels, times.clone());
             if run.padding {
                 // SAFETY: `out` is writable, and each tile of it belongs to one task.
@@ -51,6 +51,7 @@ fn outputs(
             }
             let window = times.start as isize - history as isize..times.end as isize;
             run.read_inputs(stream, &channels, window, x, pitch);
+            taps.expect(next, &[&stream.tokens.x]);
             taps.convolve(x, &mut y[..times.len() * pitch]);
             // SAFETY: as above.
             unsafe { write_tile(&view, y, pitch) };

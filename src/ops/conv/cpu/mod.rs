@@ -25,8 +25,10 @@ struct Tile {
 
 impl Tile {
     fn of(tokens: &Tokens) -> Self {
-        let (length, channels) = if tokens.is_channel_last() { (32, 512) } else { (256, 16) };
-        Self { tokens: length, pitch: padded(tokens.dim.clamp(1, channels)) }
+        let (length, channels) = if tokens.is_channel_last() { (64, 256) } else { (256, 16) };
+        // A tile costs the same however few of its channels exist, so the blocks are made even.
+        let dim = tokens.dim.max(1);
+        Self { tokens: length, pitch: padded(dim.div_ceil(dim.div_ceil(channels))) }
     }
 }
 

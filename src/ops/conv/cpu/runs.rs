@@ -160,8 +160,21 @@ fn runs_of_row(stream: &Stream, row: usize) -> Vec<Run> {
     runs
 }
 
-/// Every run in pieces of at most `size` tokens, counted from its start.
-pub fn spans(runs: &[Run], size: usize) -> Vec<(&Run, Range<usize>)> {
+/// Some tokens of a run, counted from its start.
+pub type Span<'a> = (&'a Run, Range<usize>);
+
+/// Every run in pieces of at most `size` tokens.
+pub fn spans(runs: &[Run], size: usize) -> Vec<Span<'_>> {
     let of_run = |run| pieces(0..Run::len(run) as usize, size).map(move |times| (run, times));
     runs.iter().flat_map(of_run).collect()
+}
+
+/// The spans of one `group` of `size`, each with the one after it in the group.
+pub fn group_of<'a>(
+    spans: &'a [Span<'a>],
+    group: usize,
+    size: usize,
+) -> impl Iterator<Item = (&'a Span<'a>, Option<&'a Span<'a>>)> {
+    let own = spans.chunks(size).nth(group).unwrap_or_default();
+    own.iter().enumerate().map(|(index, span)| (span, own.get(index + 1)))
 }

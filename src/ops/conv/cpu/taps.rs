@@ -1,13 +1,37 @@
 //! The filters of a block of channels, and the arithmetic on tiles of `pitch` floats a token.
 
+use std::array;
 use std::ops::Range;
 
+use super::pieces;
+use super::runs::Span;
 use crate::cpu::Buffer;
 use crate::cpu::math::{silu, silu_with_slope};
-use crate::cpu::simd::{LANES, Simd, SimdFloat, Vector, load, splat, store, vectorized};
+use crate::cpu::prefetch::Upcoming;
+use crate::cpu::simd::{LANES, SimdFloat, load, splat, store, vectorized};
 use crate::cpu::tiles::{read_row, read_tile};
 use crate::error::Result;
 use crate::ops::conv::inputs::Filter;
+use crate::tensor::Tensor;
+
+/// Floats of an activation between two turns of the prefetcher.
+const TURN: usize = 16 * LANES;
+
+/// Runs `body` with the size of one of [`Taps::groups`] as a constant.
+macro_rules! with_count {
+    ($name:ident = $count:expr => $body:expr) => {
+        with_count!($name = $count => $body, 1 2 3 4)
+    };
+    ($name:ident = $count:expr => $body:expr, $($each:literal)*) => {
+        match $count {
+            $($each => {
+                const $name: usize = $each;
+                $body
+            })*
+            _ => unreachable!("a group has one to four taps"),
+        }
+    };
+}
 
 pub struct Taps {
     filter: Filter,
@@ -15,12 +39,14 @@ pub struct Taps {
     /// A row for each tap, then one for the bias.
     rows: Buffer,
     channels: Range<usize>,
+    /// Fetched during the activation, which leaves memory idle.
+    upcoming: Upcoming,
 }
 
 impl Taps {
     pub fn new(filter: Filter, pitch: usize) -> Result<Self> {
         let rows = Buffer::zeros(&[filter.width + 1, pitch])?;
-        Ok(Self { filter, pitch, rows, channels: 0..0 })
+        Ok(Self { filter, pitch, rows, channels: 0..0, upcoming: Upcoming::default() })
     }
 
     pub fn load(&mut self, channels: &Range<usize>) {
@@ -36,76 +62,133 @@ impl Taps {
         }
     }
 
-    /// The sum before the activation, at the vector `at` of the oldest input.
-    #[inline(always)]
-    fn sum<S: Simd>(&self, simd: S, x: &[f32], at: usize, lane: usize) -> Vector<S> {
-        let (rows, pitch) = (&*self.rows, self.pitch);
-        let mut sum = load(simd, rows, self.filter.width * pitch + lane);
-        for k in 0..self.filter.width {
-            sum = load(simd, rows, k * pitch + lane).mul_add(load(simd, x, at + k * pitch), sum);
-        }
-        sum
+    /// Has the `next` span of `tensors` fetched while this one is worked on.
+    pub fn expect(&mut self, next: Option<&Span>, tensors: &[&Tensor]) {
+        let Some((run, times)) = next else { return };
+        let tiles = tensors.iter().map(|tensor| run.view(tensor, &self.channels, times.clone()));
+        self.upcoming.set(tiles, times.len() * self.pitch / TURN);
     }
 
     /// Fills `out` from `x`, which starts `width - 1` tokens earlier.
-    pub fn convolve(&self, x: &[f32], out: &mut [f32]) {
-        vectorized!(simd => {
-            for (t, row) in out.chunks_exact_mut(self.pitch).enumerate() {
-                for lane in (0..self.pitch).step_by(LANES) {
-                    let sum = self.sum(simd, x, t * self.pitch + lane, lane);
-                    store(if self.filter.silu { silu(sum) } else { sum }, row, lane);
+    pub fn convolve(&mut self, x: &[f32], out: &mut [f32]) {
+        self.sum(x, out);
+        if self.filter.silu {
+            vectorized!(simd => for turn in out.chunks_mut(TURN) {
+                self.upcoming.advance();
+                for sums in turn.as_chunks_mut::<LANES>().0 {
+                    store(silu(load(simd, sums, 0)), sums, 0);
                 }
-            }
-        })
+            });
+        }
     }
 
     /// Turns the gradients of outputs into those of their sums; `x` is as for `convolve`.
-    pub fn undo_activation(&self, x: &[f32], gradients: &mut [f32]) {
+    pub fn undo_activation(&mut self, x: &[f32], gradients: &mut [f32], scratch: &mut [f32]) {
         if !self.filter.silu {
             return;
         }
-        vectorized!(simd => {
-            for (t, row) in gradients.chunks_exact_mut(self.pitch).enumerate() {
-                for lane in (0..self.pitch).step_by(LANES) {
-                    let (_, slope) = silu_with_slope(self.sum(simd, x, t * self.pitch + lane, lane));
-                    store(load(simd, row, lane) * slope, row, lane);
-                }
+        let sums = &mut scratch[..gradients.len()];
+        self.sum(x, sums);
+        vectorized!(simd => for (turn, sums) in gradients.chunks_mut(TURN).zip(sums.chunks(TURN)) {
+            self.upcoming.advance();
+            for at in (0..turn.len()).step_by(LANES) {
+                store(load(simd, turn, at) * silu_with_slope(load(simd, sums, at)).1, turn, at);
             }
-        })
+        });
+    }
+
+    /// The outputs before the activation.
+    fn sum(&self, x: &[f32], sums: &mut [f32]) {
+        let mut bias = Some(&self.rows[self.filter.width * self.pitch..]);
+        for taps in self.groups() {
+            with_count!(N = taps.len() => {
+                self.add_products::<N>(taps.start, bias.take(), |k| &x[k * self.pitch..], sums)
+            });
+        }
     }
 
     /// Adds to `dx` what it owes to the `gradients` of sums, which go on `width - 1` tokens longer.
     pub fn add_input_gradients(&self, gradients: &[f32], dx: &mut [f32]) {
-        let (rows, pitch, width) = (&*self.rows, self.pitch, self.filter.width);
-        vectorized!(simd => {
-            for (t, row) in dx.chunks_exact_mut(pitch).enumerate() {
-                for lane in (0..pitch).step_by(LANES) {
-                    let mut sum = load(simd, row, lane);
-                    for k in 0..width {
-                        let later = load(simd, gradients, (t + width - 1 - k) * pitch + lane);
-                        sum = load(simd, rows, k * pitch + lane).mul_add(later, sum);
-                    }
-                    store(sum, row, lane);
-                }
-            }
-        })
+        let later = |k| &gradients[(self.filter.width - 1 - k) * self.pitch..];
+        for taps in self.groups() {
+            with_count!(N = taps.len() => self.add_products::<N>(taps.start, None, later, dx));
+        }
     }
 
     /// Adds to `sums`, a row for each tap and one for the bias; `x` is as for `convolve`.
     pub fn add_filter_gradients(&self, x: &[f32], gradients: &[f32], sums: &mut [f32]) {
-        let (pitch, width) = (self.pitch, self.filter.width);
+        let (of_taps, of_bias) = sums.split_at_mut(self.filter.width * self.pitch);
+        let mut of_bias = Some(of_bias);
+        for taps in self.groups() {
+            let (x, sums) =
+                (&x[taps.start * self.pitch..], &mut of_taps[taps.start * self.pitch..]);
+            with_count!(N = taps.len() => self.correlate::<N>(x, gradients, sums, of_bias.take()));
+        }
+    }
+
+    /// The taps, as many at a time as registers hold.
+    fn groups(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        pieces(0..self.filter.width, 4)
+    }
+
+    /// Adds `N` taps from `first` on, each times its `input`, to `out`, or to the row `start`.
+    fn add_products<'a, const N: usize>(
+        &self,
+        first: usize,
+        start: Option<&[f32]>,
+        input: impl Fn(usize) -> &'a [f32],
+        out: &mut [f32],
+    ) {
+        let (rows, out) = (&*self.rows, out.as_chunks_mut::<LANES>().0);
+        let inputs: [_; N] = array::from_fn(|k| input(first + k).as_chunks::<LANES>().0);
         vectorized!(simd => {
-            for k in 0..=width {
-                for lane in (0..pitch).step_by(LANES) {
-                    let mut sum = splat(simd, 0.0);
-                    for at in (lane..gradients.len()).step_by(pitch) {
-                        let input =
-                            if k < width { load(simd, x, at + k * pitch) } else { splat(simd, 1.0) };
-                        sum = load(simd, gradients, at).mul_add(input, sum);
+            let (pitch, mut inputs) = (self.pitch, inputs);
+            for input in &mut inputs {
+                *input = &input[..out.len()];
+            }
+            for lane in (0..pitch).step_by(LANES) {
+                let mut taps = [splat(simd, 0.0); N];
+                for (k, tap) in (first..).zip(&mut taps) {
+                    *tap = load(simd, rows, k * pitch + lane);
+                }
+                let mut at = lane / LANES;
+                while at < out.len() {
+                    let mut sum = load(simd, start.map_or(&out[at], |row| &row[lane..]), 0);
+                    for k in 0..N {
+                        sum = taps[k].mul_add(load(simd, &inputs[k][at], 0), sum);
                     }
-                    store(load(simd, sums, k * pitch + lane) + sum, sums, k * pitch + lane);
+                    store(sum, &mut out[at], 0);
+                    at += pitch / LANES;
                 }
             }
-        })
+        });
+    }
+
+    /// Adds to row `k < N` of `sums` the sum of `gradients[t] * x[t + k]`, and to `plain` that of
+    /// the gradients alone.
+    fn correlate<const N: usize>(
+        &self,
+        x: &[f32],
+        gradients: &[f32],
+        sums: &mut [f32],
+        mut plain: Option<&mut [f32]>,
+    ) {
+        let pitch = self.pitch;
+        vectorized!(simd => for lane in (0..pitch).step_by(LANES) {
+            let (mut products, mut total) = ([splat(simd, 0.0); N], splat(simd, 0.0));
+            for at in (lane..gradients.len()).step_by(pitch) {
+                let gradient = load(simd, gradients, at);
+                total += gradient;
+                for (k, product) in products.iter_mut().enumerate() {
+                    *product = gradient.mul_add(load(simd, x, at + k * pitch), *product);
+                }
+            }
+            for (at, product) in (lane..).step_by(pitch).zip(products) {
+                store(load(simd, sums, at) + product, sums, at);
+            }
+            if let Some(plain) = &mut plain {
+                store(load(simd, plain, lane) + total, plain, lane);
+            }
+        });
     }
 }
