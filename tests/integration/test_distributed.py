@@ -1,5 +1,6 @@
 """Two processes on this machine, each with half of a batch, get the gradients of one."""
 
+import os
 import sys
 
 import pytest
@@ -54,7 +55,10 @@ def worker(rank, folder):
             ):
                 gradient = ours.grad.full_tensor() if wrap is sharded else ours.grad
                 assert_near(gradient, whole.grad, f"{wrap.__name__}, {layer}, {name}", 1e-4)
+    dist.barrier()
     dist.destroy_process_group()
+    # gloo's threads outlive their group, and one that wants the GIL during shutdown aborts.
+    os._exit(0)
 
 
 def test_ddp_and_fsdp2(tmp_path, monkeypatch):
