@@ -3,9 +3,9 @@
 //! rayon's global pool hangs in a forked child, whose threads are gone, so each process builds a
 //! pool of its own. The calling thread works too.
 
-use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{iter, ptr};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -59,13 +59,29 @@ pub fn for_each_with<T, W: Send>(
     Ok(())
 }
 
-/// `0..count` in an order that keeps `threads` threads in separate parts of the range.
+/// [`for_each_with`] over `0..count`, in which each thread starts on a share of its own.
 ///
-/// Neighbouring tasks write to the same fresh pages, where one thread waits for the other's fault.
-pub fn apart(count: usize, threads: usize) -> impl ExactSizeIterator<Item = usize> + Send {
-    let parts = threads.max(1);
-    let (size, longer) = (count / parts, count % parts);
-    (0..count).map(move |turn| turn % parts * size + longer.min(turn % parts) + turn / parts)
+/// Neighbouring tasks write to the same fresh huge pages. Threads that fault on one together each
+/// clear a page, and all but one throw theirs away.
+pub fn for_each_apart<W: Send>(
+    threads: usize,
+    work: usize,
+    count: usize,
+    workspace: impl Fn() -> Result<W>,
+    body: impl Fn(&mut W, usize) + Sync,
+) -> Result<()> {
+    let workers = useful_threads(threads, work).min(count);
+    let share = |index: usize| index * count / workers..(index + 1) * count / workers;
+    let shares: Vec<_> = (0..workers).map(share).map(Mutex::new).collect();
+    for_each_with(threads, work, 0..workers, workspace, |workspace, own| {
+        while let Some(task) = next(&shares[own]) {
+            body(workspace, task);
+        }
+        for other in (own + 1..workers).chain(0..own) {
+            iter::from_fn(|| lock(&shares[other]).next_back())
+                .for_each(|task| body(workspace, task));
+        }
+    })
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -134,12 +150,14 @@ mod tests {
     }
 
     #[test]
-    fn tasks_taken_apart_are_all_taken() {
-        assert_eq!(apart(7, 3).collect::<Vec<_>>(), [0, 3, 5, 1, 4, 6, 2]);
-        for (count, threads) in (0..20).flat_map(|count| (0..8).map(move |each| (count, each))) {
-            let mut tasks: Vec<_> = apart(count, threads).collect();
-            tasks.sort_unstable();
-            assert!(tasks.into_iter().eq(0..count), "{count} tasks on {threads} threads");
+    fn every_task_of_every_share_runs_once() {
+        for (count, threads) in (0..20).flat_map(|count| (0..6).map(move |each| (count, each))) {
+            let done = Mutex::new(Vec::new());
+            let record = |(): &mut (), task| lock(&done).push(task);
+            for_each_apart(threads, usize::MAX, count, || Ok(()), record).unwrap();
+            let mut done = done.into_inner().unwrap();
+            done.sort_unstable();
+            assert!(done.into_iter().eq(0..count), "{count} tasks on {threads} threads");
         }
     }
 

@@ -119,7 +119,7 @@ pub fn forward(problem: &Forward, threads: usize) -> Result<()> {
     let p = &problem.inputs;
     let rows = Rows::new(p)?;
     let rows_per_task = TASK.div_ceil(rows.weight.len());
-    let tasks = 0..p.rows.div_ceil(rows_per_task);
+    let tasks = p.rows.div_ceil(rows_per_task);
     let body = |[x, side, v, out]: &mut [Buffer; 4], task| {
         for row in rows.of_task(task, rows_per_task) {
             rows.read(Some(p.x), row, x);
@@ -129,7 +129,7 @@ pub fn forward(problem: &Forward, threads: usize) -> Result<()> {
             rows.write(Some(problem.out), row, out);
         }
     };
-    threads::for_each_with(threads, rows.elements(), tasks, || buffers(p), body)
+    threads::for_each_apart(threads, rows.elements(), tasks, || buffers(p), body)
 }
 
 #[inline(always)]

@@ -4,7 +4,7 @@ use super::runs::{Run, group_of, runs, spans, tile_of};
 use super::taps::Taps;
 use super::{Tile, pieces};
 use crate::cpu::Buffer;
-use crate::cpu::threads::{apart, for_each_with};
+use crate::cpu::threads::{for_each_apart, for_each_with};
 use crate::cpu::tiles::{write_tile, zero_tile};
 use crate::error::Result;
 use crate::ops::conv::Forward;
@@ -37,8 +37,8 @@ fn outputs(
         let tile = |rows| Buffer::zeros(&[rows, pitch]);
         Ok((Taps::new(*filter, pitch)?, tile(history + tokens)?, tile(tokens)?))
     };
-    let (work, tasks) = (out.shape().iter().product(), apart(blocks * groups, threads));
-    for_each_with(threads, work, tasks, workspace, |(taps, x, y), task| {
+    let work = out.shape().iter().product();
+    for_each_apart(threads, work, blocks * groups, workspace, |(taps, x, y), task| {
         let (group, block) = (task / blocks, task % blocks);
         let channels = block * pitch..dim.min((block + 1) * pitch);
         taps.load(&channels);
