@@ -69,10 +69,11 @@ fn has_avx512() -> bool {
 /// The instruction sets that this processor can run our kernels with.
 #[cfg(test)]
 pub fn levels() -> Vec<Level> {
-    let mut levels = vec![Level::baseline(), level()];
     #[cfg(target_arch = "x86_64")]
-    levels.extend(Level::new().as_avx2().map(Level::Avx2));
-    levels
+    let capped = Level::new().as_avx2().map(Level::Avx2);
+    #[cfg(not(target_arch = "x86_64"))]
+    let capped = None;
+    [Level::baseline(), level()].into_iter().chain(capped).collect()
 }
 
 /// The name of the instruction set in use, for reports.
