@@ -94,10 +94,16 @@ impl<S: Simd, const PARTS: usize> Number<S, PARTS> {
         Self { re: self.re * LOG2_E, im: self.im * FRAC_1_PI }
     }
 
+    /// The power of two by which a unit step scales a state, where `self` is a [`Self::rate`].
+    #[inline(always)]
+    pub fn growth(self) -> Vector<S> {
+        self.re
+    }
+
     /// `exp(A * step)`, where `self` is the [`Self::rate`] of `A`.
     #[inline(always)]
     pub fn decay<const MODERATE: bool>(self, step: Vector<S>) -> Self {
-        let exponent = self.re * step;
+        let exponent = self.growth() * step;
         let size = if MODERATE { math::exp2_moderate(exponent) } else { math::exp2(exponent) };
         if PARTS == 1 {
             return Self::real(size);

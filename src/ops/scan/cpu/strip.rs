@@ -1,6 +1,5 @@
 //! One strip of channels through one piece, forward.
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::number::Coefficients::Varying;
@@ -92,7 +91,7 @@ impl Channels {
 pub struct Strip {
     pub channels: Channels,
     pub a: Buffer,
-    /// The largest size of each channel's `A`, in powers of two.
+    /// The largest size of each channel's [`Number::growth`], if `A` is real.
     largest_rate: [f32; LANES],
     /// `B` and `C`, if constant.
     constants: [Buffer; 2],
@@ -128,7 +127,8 @@ impl Strip {
             vectorized!(simd => {
                 let mut largest = splat(simd, 0.0);
                 for at in (0..strip.a.len()).step_by(LANES) {
-                    largest = math::larger_size(largest, load(simd, &strip.a, at) * LOG2_E);
+                    let rate = Number::<_, 1>::load(simd, &strip.a, at).rate();
+                    largest = math::larger_size(largest, rate.growth());
                 }
                 store(largest, &mut strip.largest_rate, 0);
             });
