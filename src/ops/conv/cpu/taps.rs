@@ -64,7 +64,7 @@ impl Taps {
 
     /// Has the `next` span of `tensors` fetched while this one is worked on.
     pub fn expect(&mut self, next: Option<&Span>, tensors: &[&Tensor]) {
-        let Some((run, times)) = next else { return };
+        let Some((run, times)) = next.filter(|_| self.filter.silu) else { return };
         let tiles = tensors.iter().map(|tensor| run.view(tensor, &self.channels, times.clone()));
         self.upcoming.set(tiles, times.len() * self.pitch / TURN);
     }
