@@ -234,6 +234,10 @@ mod tests {
         }
     }
 
+    fn native_lanes<S: Simd>(_: S) -> usize {
+        S::f32s::LEN
+    }
+
     #[test]
     fn the_short_cut_changes_no_bit_wherever_it_is_allowed() {
         let ends = [f32::NAN, f32::from_bits(0xffc0_01ff), f32::INFINITY, f32::NEG_INFINITY, 1e30];
@@ -250,7 +254,8 @@ mod tests {
                     }
                 });
             }
-            assert!([0, 250 * 64 + 1].contains(&allowed), "{allowed} on {level:?}");
+            let is_avx512 = dispatch!(level, simd => native_lanes(simd)) == LANES;
+            assert_eq!(allowed, if is_avx512 { 0 } else { 250 * 64 + 1 }, "{level:?}");
         }
     }
 
