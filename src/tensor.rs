@@ -61,7 +61,7 @@ pub enum Vendor {
 pub enum Location {
     Host,
     /// A GPU, by its driver's ordinal.
-    Gpu(Vendor, usize),
+    Gpu(Vendor, u16),
 }
 
 impl fmt::Display for Location {
@@ -85,10 +85,13 @@ pub struct Tensor {
     address: usize,
     dtype: DType,
     location: Location,
-    ndim: usize,
+    ndim: u8,
     shape: [usize; MAX_DIMS],
     strides: [isize; MAX_DIMS],
 }
+
+// Checks and plans copy views all the time, and a larger one would take a call of `memcpy`.
+const _: () = assert!(size_of::<Tensor>() <= 128);
 
 impl Tensor {
     /// Describes existing memory; `axes` yields each axis's size and stride.
@@ -112,7 +115,7 @@ impl Tensor {
             shape[axis] = size;
             strides[axis] = if size > 1 { stride } else { 0 };
         }
-        let tensor = Self { name, address, dtype, location, ndim, shape, strides };
+        let tensor = Self { name, address, dtype, location, ndim: ndim as u8, shape, strides };
         if !tensor.is_empty() && !address.is_multiple_of(dtype.size()) {
             let expected = format!("be aligned to its {}-byte elements", dtype.size());
             return Err(Error::value(name, expected, format!("address {address:#x}")));
@@ -163,17 +166,17 @@ impl Tensor {
 
     #[inline]
     pub fn ndim(&self) -> usize {
-        self.ndim
+        self.ndim.into()
     }
 
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        &self.shape[..self.ndim]
+        &self.shape[..self.ndim()]
     }
 
     #[inline]
     pub fn strides(&self) -> &[isize] {
-        &self.strides[..self.ndim]
+        &self.strides[..self.ndim()]
     }
 
     pub fn is_empty(&self) -> bool {
@@ -192,7 +195,7 @@ impl Tensor {
         };
         self.is_dense_along(axis)
             && self.address.is_multiple_of(bytes)
-            && (0..self.ndim).all(|other| other == axis || aligned(other))
+            && (0..self.ndim()).all(|other| other == axis || aligned(other))
     }
 
     /// The addresses from the view's lowest byte to just past its highest.
@@ -213,8 +216,8 @@ impl Tensor {
 impl Tensor {
     /// Inserts an axis along which every element repeats `size` times.
     pub fn broadcast(mut self, axis: usize, size: usize) -> Self {
-        self.shape.copy_within(axis..self.ndim, axis + 1);
-        self.strides.copy_within(axis..self.ndim, axis + 1);
+        self.shape.copy_within(axis..self.ndim.into(), axis + 1);
+        self.strides.copy_within(axis..self.ndim.into(), axis + 1);
         (self.shape[axis], self.strides[axis]) = (size, 0);
         self.ndim += 1;
         self
@@ -227,7 +230,7 @@ impl Tensor {
 
     #[inline]
     pub fn transpose(mut self, first: usize, second: usize) -> Self {
-        self.shape[..self.ndim].swap(first, second);
+        self.shape[..self.ndim.into()].swap(first, second);
         self.strides.swap(first, second);
         self
     }
@@ -271,7 +274,8 @@ impl Tensor {
     /// The same elements in the same order, with neighbouring axes joined where the strides allow
     /// and axes of size 1 in front to make up `ndim`, which must suffice.
     pub fn merged(self, ndim: usize) -> Self {
-        let mut view = Self { ndim, shape: [1; MAX_DIMS], strides: [0; MAX_DIMS], ..self };
+        let mut view =
+            Self { ndim: ndim as u8, shape: [1; MAX_DIMS], strides: [0; MAX_DIMS], ..self };
         let mut axis = ndim - 1;
         if self.is_empty() {
             view.shape[axis] = 0;
@@ -293,16 +297,16 @@ impl Tensor {
     /// A complex tensor as float32, with a new last axis of (real, imaginary).
     pub fn view_as_real(self) -> Self {
         assert_eq!(self.dtype, DType::C64);
-        let mut view = self.broadcast(self.ndim, 2);
+        let mut view = self.broadcast(self.ndim(), 2);
         view.strides = view.strides.map(|stride| 2 * stride);
-        view.strides[self.ndim] = 1;
+        view.strides[self.ndim()] = 1;
         view.dtype = DType::F32;
         view
     }
 
     /// The same bytes as float32. The last axis must be dense, and every row whole, aligned floats.
     pub fn bytes_as_floats(mut self) -> Self {
-        let (last, each) = (self.ndim - 1, DType::F32.size() / self.dtype.size());
+        let (last, each) = (self.ndim() - 1, DType::F32.size() / self.dtype.size());
         assert!(self.is_aligned_along(last, 4) && self.shape[last].is_multiple_of(each));
         self.strides = self.strides.map(|stride| stride / each as isize);
         (self.shape[last], self.strides[last]) = (self.shape[last] / each, 1);
@@ -314,7 +318,7 @@ impl Tensor {
 impl Tensor {
     #[inline]
     fn element(&self, index: &[usize]) -> usize {
-        assert!(self.location == Location::Host && index.len() == self.ndim);
+        assert!(self.location == Location::Host && index.len() == self.ndim());
         let mut offset = 0;
         for (axis, &at) in index.iter().enumerate() {
             assert!(at < self.shape[axis]);

@@ -1,6 +1,7 @@
 """The one door from Python to the Rust operators."""
 
 import re
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,18 @@ def launch(operator: str, caller: str, *arguments: Any) -> None:
         import anymamba._torch as torch_side
 
         torch_side.launch(operator, caller, arguments)
+
+
+def launch_eagerly(operator: str, caller: str, arguments: tuple[Any, ...]) -> Any:
+    """Run a Rust operator into a new last argument like its first, and return that.
+
+    This is the quickest way, and only for plain torch tensors that neither autograd nor a compiler
+    follows. Otherwise it does nothing, and returns None.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or torch.compiler.is_dynamo_compiling():
+        return None
+    return _core.run_into_new(operator, caller, arguments)
 
 
 def renaming(

@@ -71,13 +71,7 @@ _OPERATORS = {name: _register(name, parameters) for name, parameters in _PARAMET
 
 def is_observed() -> bool:
     """Whether something records or redirects torch calls, and would miss a direct one."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    return torch.compiler.is_compiling() or _core.is_observed()
 
 
 def _written(operator: str, arguments: tuple[Any, ...]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -54,7 +54,7 @@ impl Gpu {
         };
         Ok(Self {
             driver,
-            location: Location::Gpu(target.vendor, ordinal),
+            location: Location::Gpu(target.vendor, ordinal as u16),
             context: driver.context(ordinal)?,
             target,
             device,

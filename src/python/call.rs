@@ -32,7 +32,7 @@ pub fn no_storage(name: &str) -> Error {
 }
 
 /// Why a call did not run.
-enum Stop {
+pub enum Stop {
     /// A tensor needs torch's dispatcher: a subclass, a meta tensor or a lazily negated view.
     Indirect(Error),
     Refused(Error),
@@ -55,8 +55,9 @@ impl From<PyErr> for Stop {
 type Step<T> = std::result::Result<T, Stop>;
 
 /// The arguments of one call. Their views are valid because the caller's tuple holds the objects.
-struct Call<'py> {
+pub struct Call<'py> {
     py: Python<'py>,
+    entry: &'static Entry,
     torch: Option<&'static Torch>,
     /// Whether torch's dispatcher has already seen this call.
     dispatched: bool,
@@ -65,6 +66,61 @@ struct Call<'py> {
 }
 
 impl<'py> Call<'py> {
+    /// Makes a call of `operator` by `steps`; errors speak of the public function `caller`.
+    ///
+    /// Unless `dispatched`, returns `None`, having done nothing, if the call must go through
+    /// torch's dispatcher.
+    pub fn guarded<T>(
+        py: Python<'py>,
+        operator: &str,
+        caller: &str,
+        dispatched: bool,
+        steps: impl FnOnce(Self) -> Step<T>,
+    ) -> PyResult<Option<T>> {
+        let Some(entry) = OPERATORS.iter().find(|entry| entry.name == operator) else {
+            return Err(Error::value("operator", "be one of `operators()`", operator).into());
+        };
+        let (torch, values) = (Torch::imported(py)?, Vec::with_capacity(entry.parameters.len()));
+        let call = Self { py, entry, torch, dispatched, values, written: Vec::new() };
+        let outcome = catch_unwind(AssertUnwindSafe(|| steps(call))).unwrap_or_else(|_| {
+            Err(Error::Runtime("internal error; please report it with the message above".into())
+                .into())
+        });
+        match outcome {
+            Ok(result) => Ok(Some(result)),
+            Err(Stop::Indirect(_)) if !dispatched => Ok(None),
+            Err(Stop::Indirect(error) | Stop::Refused(error)) => Err(error.within(caller).into()),
+            Err(Stop::Raised(error)) => Err(error),
+        }
+    }
+
+    /// Takes `arguments`, which are all the operator's but the last `left`.
+    pub fn take_all(&mut self, arguments: &Bound<'py, PyTuple>, left: usize) -> Step<()> {
+        let Entry { name, parameters, .. } = self.entry;
+        if arguments.len() + left != parameters.len() {
+            let expected = format!("get {} arguments", parameters.len() - left);
+            return Err(Error::kind(name, expected, arguments.len()).into());
+        }
+        for (parameter, object) in parameters.iter().zip(arguments.iter_borrowed()) {
+            let value = self.take(parameter, &object)?;
+            self.values.push(value);
+        }
+        Ok(())
+    }
+
+    /// The view of the first argument.
+    pub fn first(&self) -> &Tensor {
+        self.values[0].tensor().expect("an operator's first argument is a tensor")
+    }
+
+    /// Takes the next output, a torch tensor that was just made, and that autograd has not saved.
+    pub fn take_new(&mut self, out: &Bound<'py, PyAny>) -> Step<()> {
+        let name = self.entry.parameters[self.values.len()].name;
+        let torch = self.torch.expect("torch made the output");
+        self.values.push(Value::Out(torch.view(name, out)??));
+        Ok(())
+    }
+
     fn take(&mut self, parameter: &Parameter, object: &Bound<'py, PyAny>) -> Step<Value> {
         if parameter.optional && object.is_none() {
             return Ok(Value::None);
@@ -95,7 +151,7 @@ impl<'py> Call<'py> {
             }
             let tensor =
                 torch.view(name, object).map_err(|error| indirect(error.to_string()))??;
-            if !Torch::is_resolved(object, tensor.dtype())? {
+            if !torch.is_resolved(object, tensor.dtype())? {
                 return Err(indirect("a lazily negated or conjugated view".into()));
             }
             if written {
@@ -112,15 +168,9 @@ impl<'py> Call<'py> {
         }
     }
 
-    fn run(mut self, entry: &Entry, arguments: &Bound<'py, PyTuple>) -> Step<()> {
-        if arguments.len() != entry.parameters.len() {
-            let expected = format!("get {} arguments", entry.parameters.len());
-            return Err(Error::kind(entry.name, expected, arguments.len()).into());
-        }
-        for (parameter, object) in entry.parameters.iter().zip(arguments.iter_borrowed()) {
-            let value = self.take(parameter, &object)?;
-            self.values.push(value);
-        }
+    /// Checks and runs the call, whose first values were taken from `arguments`.
+    pub fn run(self, arguments: &Bound<'py, PyTuple>) -> Step<()> {
+        let entry = self.entry;
         match entry.check(&self.values)? {
             (problem, Location::Host) => self.run_on_host(entry, &*problem)?,
             (problem, Location::Gpu(vendor, ordinal)) => {
@@ -128,7 +178,7 @@ impl<'py> Call<'py> {
                 let owner = owners.find_map(|(object, value)| Some((object, *value.tensor()?)));
                 let (object, tensor) = owner.expect("only a tensor puts a call on a GPU");
                 let allocator = Allocator { object, tensor, buffers: Vec::new(), raised: None };
-                self.run_on_gpu(&*problem, vendor, ordinal, allocator)?;
+                self.run_on_gpu(&*problem, vendor, ordinal.into(), allocator)?;
             }
         }
         match self.torch {
@@ -219,10 +269,7 @@ fn threads_without_torch() -> usize {
     asked.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
 }
 
-/// Runs `operator` on `arguments`; errors speak of the public function `caller`.
-///
-/// Unless `dispatched`, returns false, having done nothing, if the call must go through torch's
-/// dispatcher.
+/// Runs `operator` on `arguments`, and says whether it did: see [`Call::guarded`].
 #[pyfunction]
 pub fn run(
     operator: &str,
@@ -230,21 +277,9 @@ pub fn run(
     arguments: &Bound<'_, PyTuple>,
     dispatched: bool,
 ) -> PyResult<bool> {
-    let py = arguments.py();
-    let Some(entry) = OPERATORS.iter().find(|entry| entry.name == operator) else {
-        return Err(Error::value("operator", "be one of `operators()`", operator).into());
-    };
-    let values = Vec::with_capacity(arguments.len());
-    let call = Call { py, torch: Torch::imported(py)?, dispatched, values, written: Vec::new() };
-    let outcome =
-        catch_unwind(AssertUnwindSafe(|| call.run(entry, arguments))).unwrap_or_else(|_| {
-            Err(Error::Runtime("internal error; please report it with the message above".into())
-                .into())
-        });
-    match outcome {
-        Ok(()) => Ok(true),
-        Err(Stop::Indirect(_)) if !dispatched => Ok(false),
-        Err(Stop::Indirect(error) | Stop::Refused(error)) => Err(error.within(caller).into()),
-        Err(Stop::Raised(error)) => Err(error),
-    }
+    let done = Call::guarded(arguments.py(), operator, caller, dispatched, |mut call| {
+        call.take_all(arguments, 0)?;
+        call.run(arguments)
+    });
+    done.map(|done| done.is_some())
 }

@@ -37,7 +37,8 @@ fn dtype(name: &str, dtype: DLDataType) -> Result<DType> {
 /// # Safety
 /// `tensor` must be a valid description of memory that outlives the returned view's use.
 unsafe fn view(name: &'static str, tensor: &DLTensor) -> Result<Tensor> {
-    let ordinal = tensor.device.device_id as usize;
+    // No driver has a GPU of the last number, so such a tensor is refused when that is opened.
+    let ordinal = tensor.device.device_id.try_into().unwrap_or(u16::MAX);
     let location = match tensor.device.device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST | DLDeviceType::ROCMHOST => Location::Host,
         DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Location::Gpu(Vendor::Nvidia, ordinal),

@@ -4,6 +4,7 @@ mod array;
 mod call;
 mod devices;
 mod dlpack;
+mod eager;
 mod torch;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
@@ -48,6 +49,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(operators, module)?)?;
     module.add_function(wrap_pyfunction!(call::run, module)?)?;
+    module.add_function(wrap_pyfunction!(eager::is_observed, module)?)?;
+    module.add_function(wrap_pyfunction!(eager::run_into_new, module)?)?;
     devices::register(module)?;
     Ok(())
 }

@@ -40,6 +40,7 @@ def launched(monkeypatch):
             tensor.view(-1)[-1:] += 10
 
     monkeypatch.setattr(door, "launch", record)
+    monkeypatch.setattr(_core, "run_into_new", lambda *_: None)
     return names
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-import anymamba._torch
+from anymamba import _core
 from tests.support.layers import randomised
 
 CONV = {"causal_conv1d_fn", "causal_conv1d_update"}
@@ -121,11 +121,16 @@ def gradients(model, training=True):
 @contextlib.contextmanager
 def entered():
     """Collects the public functions of ours that reach a native operator."""
-    callers, launch = set(), anymamba._torch.launch
+    callers = set()
 
-    def record(operator, caller, arguments):
-        callers.add(caller)
-        launch(operator, caller, arguments)
+    def recorded(name):
+        native = getattr(_core, name)
 
-    with mock.patch.object(anymamba._torch, "launch", record):
+        def record(operator, caller, *rest):
+            callers.add(caller)
+            return native(operator, caller, *rest)
+
+        return mock.patch.object(_core, name, record)
+
+    with recorded("run"), recorded("run_into_new"):
         yield callers

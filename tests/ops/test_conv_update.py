@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from anymamba import causal_conv1d_fn, causal_conv1d_update
+from anymamba import _core, causal_conv1d_fn, causal_conv1d_update
 from anymamba._reference.conv import causal_conv1d_update_ref
 from tests.support.accuracy import assert_accurate
 from tests.support.conv import CHANNEL_LAST, LAYOUTS, TIME_LAST, filters
@@ -85,6 +85,22 @@ def test_indices_outside_the_pool_are_padding(device, order, shape):
     assert torch.equal(exact(arguments["conv_state"]), pool)
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x, lambda x: x[:1], lambda x: x[:, 4:], lambda x: x.mT, lambda x: x[:, ::2]],
+    ids=["dense", "one row", "slice", "transposed", "strided"],
+)
+def test_a_plain_call_is_one_native_call_with_torchs_own_layout(device, view, monkeypatch):
+    x = view(torch.randn(12, 12).to(device, torch.float16))
+    arguments = case(device, x.shape, 4, 4) | {"x": x}
+    monkeypatch.delattr(_core, "run")
+    check(arguments)
+    with torch.inference_mode():
+        out = causal_conv1d_update(**arguments)
+    assert (out.stride(), out.device) == (torch.empty_like(x).stride(), x.device)
+    assert out.is_inference()
+
+
 def test_steps_equal_one_pass(device):
     x, options = torch.randn(2, 8, 6).to(device), filters(device, 8, 4)
     state = x.new_zeros(2, 8, 4)
@@ -92,9 +108,10 @@ def test_steps_equal_one_pass(device):
     assert_accurate(torch.stack(steps, 2), causal_conv1d_fn(x, **options))
 
 
-def test_backward_raises(device):
+@pytest.mark.parametrize("name", ["x", "weight", "bias"])
+def test_backward_raises(device, name):
     arguments = case(device, (2, 8), 4, 4)
-    arguments["weight"].requires_grad_()
+    arguments[name].requires_grad_()
     with pytest.raises(RuntimeError, match="causal_conv1d_update has no gradient"):
         causal_conv1d_update(**arguments).sum().backward()
 

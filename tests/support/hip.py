@@ -181,6 +181,7 @@ class Replay:
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(_core, "run", record)
+            patch.setattr(_core, "run_into_new", lambda *_: None)
             work()
 
     def launch(self):

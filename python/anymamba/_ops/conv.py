@@ -3,7 +3,7 @@
 from numpy import ndarray
 
 from anymamba._arrays import Array, attribute, empty, empty_like, shape_of, wants_gradient
-from anymamba._native import launch
+from anymamba._native import launch, launch_eagerly
 
 
 def is_silu(caller: str, activation: str | None) -> bool:
@@ -194,11 +194,14 @@ def causal_conv1d_update(
         A new tensor like ``x``.
     """
     caller = "causal_conv1d_update"
-    shape_of(caller, "x", x, "(batch, dim) or (batch, dim, seqlen)", 2, 3)
     silu = is_silu(caller, activation)
+    inputs = (x, conv_state, weight, bias, silu, cache_seqlens, conv_state_indices)
+    out = launch_eagerly("conv_update", caller, inputs)
+    if out is not None:
+        return out
+    shape_of(caller, "x", x, "(batch, dim) or (batch, dim, seqlen)", 2, 3)
     out = empty_like(x)
-    indices = (cache_seqlens, conv_state_indices)
-    launch("conv_update", caller, x, conv_state, weight, bias, silu, *indices, out)
+    launch("conv_update", caller, *inputs, out)
     if wants_gradient(x, weight, bias):
         import anymamba._autograd.guards as guards
 
