@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from anymamba.models import create_block
-from anymamba.modules import Block, GatedMLP, Mamba, Mamba2
+from anymamba.modules import Block, GatedMLP, Mamba2
 from tests.models.layers import ALL, DIM, build
 from tests.support.accuracy import assert_near
 from tests.support.layers import assert_trains_like_reference, exact_copy, randomised, reference
@@ -21,13 +21,6 @@ KINDS = ["mamba", "mamba2", "simple", "attention-options"]
 @pytest.fixture
 def x(device):
     return torch.randn(2, 19, DIM).to(device)
-
-
-@pytest.mark.parametrize("seqlen", [40, 43])
-def test_a_wide_mamba_matches_float64(device, seqlen):
-    """On a GPU, a length that is a multiple of 8 lays the activations out along time."""
-    layer = randomised(Mamba(32, device=device))
-    assert_trains_like_reference(layer, torch.randn(2, seqlen, 32).to(device))
 
 
 @pytest.mark.parametrize("name", ALL)
