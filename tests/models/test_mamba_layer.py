@@ -28,8 +28,7 @@ def x(device):
 @pytest.mark.parametrize(("batch", "seqlen"), [(2, 40), (2, 43), (1, 16), (3, 1)])
 def test_either_order_of_activations(device, layer, monkeypatch, channel_last, batch, seqlen):
     """A GPU takes one or the other by the length, and the CPU always the second."""
-    apply = mamba_layer._Layer.apply
-    monkeypatch.setattr(mamba_layer._Layer, "apply", lambda _, *rest: apply(channel_last, *rest))
+    monkeypatch.setattr(mamba_layer, "_suits_channel_last", lambda *_: channel_last)
     x = torch.randn(batch, seqlen, DIM).to(device)
     assert layer(x).grad_fn.channel_last == channel_last
     assert_trains_like_reference(layer, x)

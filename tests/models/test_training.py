@@ -75,6 +75,15 @@ def test_autocast(device, x, name, wrapped):
     assert_trains_like_reference(layer, x, call, limits=(2e-2, 6e-2))
 
 
+@pytest.mark.parametrize("name", ["mamba", "mamba-options", "mamba2"])
+def test_autocast_around_backward_alone_changes_no_gradient_of_ours(device, x, name):
+    layer = build(name, device)
+    out = layer(x)
+    (expected,) = torch.autograd.grad(out, layer.A_log, x, retain_graph=True)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(torch.autograd.grad(out, layer.A_log, x)[0], expected)
+
+
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(device, x, name, reentrant):

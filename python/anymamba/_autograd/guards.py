@@ -43,10 +43,14 @@ def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple
     """Decorate an autograd function's ``backward`` so that differentiating it again raises.
 
     torch's ``once_differentiable`` misses the case where only the saved inputs need a gradient.
+    It runs without autocast, so that what it computes again has the dtypes of the forward pass.
     """
 
     @functools.wraps(backward)
     def wrapper(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        if not torch.compiler.is_compiling() and torch._C._is_any_autocast_enabled():
+            with torch._C._DisableAutocast():
+                return wrapper(ctx, *gradients)
         if not torch.is_grad_enabled():
             return backward(ctx, *gradients)
         sources = (*gradients, *ctx.saved_tensors)
