@@ -14,18 +14,24 @@ PACK_DIR = Path(__file__).parent / "_kernels"
 _core.set_pack_dir(PACK_DIR)
 
 
+def _is_eager() -> bool:
+    """Whether Rust may be called at all. It then finds out whatever else observes torch."""
+    torch = sys.modules.get("torch")
+    return torch is None or not torch.compiler.is_dynamo_compiling()
+
+
 def launch(operator: str, caller: str, *arguments: Any) -> None:
     """Run a Rust operator, which fills the outputs among its ``arguments``.
 
     Errors speak of the public function ``caller``. The first argument decides whether torch
-    is involved.
+    is involved. Its dispatcher costs several microseconds, so only calls that need it go there.
     """
     if isinstance(arguments[0], ndarray):
         _core.run(operator, caller, arguments, True)
-    else:
+    elif not (_is_eager() and _core.run(operator, caller, arguments, False)):
         import anymamba._torch as torch_side
 
-        torch_side.launch(operator, caller, arguments)
+        torch_side.dispatch(operator, caller, arguments)
 
 
 def launch_eagerly(operator: str, caller: str, arguments: tuple[Any, ...]) -> Any:
@@ -34,10 +40,7 @@ def launch_eagerly(operator: str, caller: str, arguments: tuple[Any, ...]) -> An
     This is the quickest way, and only for plain torch tensors that neither autograd nor a compiler
     follows. Otherwise it does nothing, and returns None.
     """
-    torch = sys.modules.get("torch")
-    if torch is None or torch.compiler.is_dynamo_compiling():
-        return None
-    return _core.run_into_new(operator, caller, arguments)
+    return _core.run_into_new(operator, caller, arguments) if _is_eager() else None
 
 
 def renaming(

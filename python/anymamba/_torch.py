@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from anymamba import _core
+from anymamba._native import launch
 from anymamba._vmap import call_for_each, is_mapped
 
 _LIBRARY = torch.library.Library("anymamba", "DEF")
@@ -89,7 +90,7 @@ def _launch_for_each(operator: str, caller: str, arguments: tuple[Any, ...]) -> 
                     f"{caller}: under vmap, the input and each tensor that is updated in place "
                     f"must be mapped, got an unmapped {name}"
                 )
-    call_for_each(lambda *values: launch(operator, caller, values), arguments)
+    call_for_each(lambda *values: launch(operator, caller, *values), arguments)
 
 
 def _launch_compiled(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
@@ -110,11 +111,9 @@ def _launch_compiled(operator: str, caller: str, arguments: tuple[Any, ...]) -> 
         arguments[i][...] = torch.view_as_complex(values[i])
 
 
-def launch(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
-    """Call Rust directly when nothing needs the dispatcher, which costs several microseconds."""
+def dispatch(operator: str, caller: str, arguments: tuple[Any, ...]) -> None:
+    """Make a call that Rust cannot take directly."""
     if not is_observed():
-        if _core.run(operator, caller, arguments, False):
-            return
         # torch resolves such a view for reading, but fails to write one back.
         for name, tensor in _written(operator, arguments):
             if tensor.is_neg() or tensor.is_conj():

@@ -81,6 +81,11 @@ impl<'py> Call<'py> {
             return Err(Error::value("operator", "be one of `operators()`", operator).into());
         };
         let (torch, values) = (Torch::imported(py)?, Vec::with_capacity(entry.parameters.len()));
+        if let Some(torch) = torch.filter(|_| !dispatched)
+            && torch.is_observed(py)?
+        {
+            return Ok(None);
+        }
         let call = Self { py, entry, torch, dispatched, values, written: Vec::new() };
         let outcome = catch_unwind(AssertUnwindSafe(|| steps(call))).unwrap_or_else(|_| {
             Err(Error::Runtime("internal error; please report it with the message above".into())

@@ -27,7 +27,7 @@ pub fn run_into_new<'py>(
     let py = arguments.py();
     let Some(torch) = Torch::imported(py)? else { return Ok(None) };
     let first = arguments.get_item(0)?;
-    if !torch.is_plain(&first) || torch.is_observed(py)? || torch.differentiates(arguments)? {
+    if !torch.is_plain(&first) || torch.differentiates(arguments)? {
         return Ok(None);
     }
     Call::guarded(py, operator, caller, false, |mut call| {

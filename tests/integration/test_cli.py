@@ -31,15 +31,16 @@ def launched(monkeypatch):
     class Launched(set):
         spoil = None
 
-    names, launch = Launched(), door.launch
+    names, run = Launched(), _core.run
 
-    def record(operator, caller, arguments):
+    def record(operator, caller, arguments, dispatched):
         names.add(operator)
-        launch(operator, caller, arguments)
+        is_done = run(operator, caller, arguments, dispatched)
         for _, tensor in door._written(operator, arguments) if operator == names.spoil else ():
             tensor.view(-1)[-1:] += 10
+        return is_done
 
-    monkeypatch.setattr(door, "launch", record)
+    monkeypatch.setattr(_core, "run", record)
     monkeypatch.setattr(_core, "run_into_new", lambda *_: None)
     return names
 

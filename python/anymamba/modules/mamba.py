@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.types import Device
 
 from anymamba import mamba_inner_fn, selective_scan_fn
-from anymamba._autograd import mamba_layer
+from anymamba._autograd.mamba_inner import project_input
 from anymamba._ops.state_update import update_state
 from anymamba.modules._cache import CacheParams, cache_rows, check_input, resumed
 from anymamba.modules._conv import convolve, depthwise_conv, taps
@@ -112,25 +112,21 @@ class Mamba(nn.Module):
         )
 
     def _fused(self, hidden_states: Tensor) -> Tensor:
-        conv, in_proj, dt_proj, out_proj = self.conv1d, self.in_proj, self.dt_proj, self.out_proj
-        is_usual = isinstance(conv, nn.Conv1d) and is_plain(in_proj)
-        if is_usual and in_proj.bias is None and out_proj.bias is None:
-            weights = (in_proj.weight, self.x_proj.weight, dt_proj.weight, out_proj.weight)
-            rest = (conv.weight, conv.bias, self.A_log, self.D, dt_proj.bias)
-            parameters = mamba_layer.Parameters(*weights, *rest)
-            if mamba_layer.suits(hidden_states, parameters):
-                return mamba_layer.run(hidden_states, parameters)
+        if not hidden_states.is_cpu and is_plain(self.in_proj) and self.in_proj.bias is None:
+            xz = project_input(self.in_proj.weight, hidden_states)
+        else:
+            xz = self.in_proj(hidden_states).mT
         return mamba_inner_fn(
-            in_proj(hidden_states).mT,
-            taps(conv).unsqueeze(1),
-            conv.bias,
+            xz,
+            taps(self.conv1d).unsqueeze(1),
+            self.conv1d.bias,
             self.x_proj.weight,
-            dt_proj.weight,
-            out_proj.weight,
-            out_proj.bias,
+            self.dt_proj.weight,
+            self.out_proj.weight,
+            self.out_proj.bias,
             -self.A_log.float().exp(),
             D=self.D.float(),
-            delta_bias=dt_proj.bias.float(),
+            delta_bias=self.dt_proj.bias.float(),
         )
 
     def _resume(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> Tensor:
