@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental import _config as symbolic_config
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from anymamba import _core
 from anymamba._ops.skinny_linear import skinny_linear
@@ -12,7 +11,7 @@ from anymamba.models import InferenceParams, MambaConfig, MambaLMHeadModel
 from anymamba.modules import GatedLayerNorm, GatedMLP, GatedRMSNorm, RMSNorm
 from tests.models.layers import CACHED, DIM, build
 from tests.support.accuracy import assert_near
-from tests.support.calls import CALLS, TRAINING, assert_same_outcome, tensors_of
+from tests.support.calls import CALLS, TRAINING, Recorder, assert_same_outcome, tensors_of
 from tests.support.layers import feed_in_pieces
 from tests.support.tensors import poison_new_tensors, with_gradients
 
@@ -151,20 +150,6 @@ def test_layers_export_with_any_batch_and_length(device, name):
     sizes = {0: torch.export.Dim("batch", max=999), 1: torch.export.Dim("seqlen", max=999)}
     program = torch.export.export(layer, (x[:2, :9].clone(),), dynamic_shapes=(sizes,))
     assert_near(program.module()(x), layer(x))
-
-
-class Recorder(TorchDispatchMode):
-    """Keeps the first call of each of our torch operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        result = function(*arguments, **keywords or {})
-        if function.namespace == "anymamba":
-            self.calls.setdefault(function, arguments)
-        return result
 
 
 def test_opcheck_of_every_registered_operator(device):

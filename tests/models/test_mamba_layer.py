@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from anymamba._autograd import mamba_layer
 from anymamba.modules import Mamba
 from tests.support.accuracy import assert_near
+from tests.support.calls import Recorder
 from tests.support.layers import assert_trains_like_reference, randomised
 
 # The operators' own tests cover the simulated cards.
@@ -25,13 +28,54 @@ def x(device):
 
 
 @pytest.mark.parametrize("channel_last", [False, True])
-@pytest.mark.parametrize(("batch", "seqlen"), [(2, 40), (2, 43), (1, 16), (3, 1)])
+@pytest.mark.parametrize(("batch", "seqlen"), [(2, 40), (2, 43), (1, 16), (3, 1), (1, 1)])
 def test_either_order_of_activations(device, layer, monkeypatch, channel_last, batch, seqlen):
     """A GPU takes one or the other by the length, and the CPU always the second."""
-    monkeypatch.setattr(mamba_layer, "_suits_channel_last", lambda *_: channel_last)
+    monkeypatch.setattr(mamba_layer, "_is_channel_last", lambda *_: channel_last)
     x = torch.randn(batch, seqlen, DIM).to(device)
-    assert layer(x).grad_fn.channel_last == channel_last
+    assert layer(x).grad_fn.layout.channel_last == channel_last
     assert_trains_like_reference(layer, x)
+
+
+@pytest.mark.parametrize("seqlen", [40, 43])
+def test_the_separate_nodes_in_either_order(device, layer, monkeypatch, seqlen):
+    monkeypatch.setattr(mamba_layer, "suits", lambda *_: False)
+    assert_trains_like_reference(layer, torch.randn(2, seqlen, DIM).to(device))
+
+
+def test_no_bias_in_the_convolution(device, x):
+    assert_trains_like_reference(randomised(Mamba(DIM, conv_bias=False, device=device)), x)
+
+
+def test_checkpoints_that_become_a_gradient_survive_a_retained_graph(device, layer, monkeypatch):
+    monkeypatch.setattr(mamba_layer, "_is_channel_last", lambda _: False)
+    x = torch.randn(2, 256, DIM).to(device).requires_grad_()
+    with torch.autocast(device.type, torch.bfloat16):
+        out = layer(x)
+    assert out.grad_fn.saved_tensors[3].dtype == torch.int16
+    (first,) = torch.autograd.grad(out, x, out, retain_graph=True)
+    assert torch.equal(torch.autograd.grad(out, x, out)[0], first)
+    assert_near(first, torch.autograd.grad(layer(x), x, out.float())[0], limit=3e-2)
+
+
+def test_the_result_may_be_changed_in_place(layer, x):
+    assert_trains_like_reference(layer, x, lambda x: layer(x).mul_(2).div_(2))
+
+
+@pytest.mark.parametrize("mode", [BaseTorchFunctionMode, Recorder])
+def test_a_checkpoint_made_under_a_mode_runs_again_without_it(layer, x, mode):
+    def call(x):
+        with mode():
+            return checkpoint(layer, x, use_reentrant=False)
+
+    assert_trains_like_reference(layer, x, call)
+
+
+def test_a_mode_sees_the_operators_of_both_passes(layer, x):
+    with Recorder() as recorder:
+        layer(x).sum().backward()
+    names = {operator.name() for operator in recorder.calls}
+    assert {"anymamba::scan_forward", "anymamba::conv_backward"} <= names
 
 
 def test_a_strided_input(layer, x):

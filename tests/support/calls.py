@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import anymamba
 from anymamba import serving
@@ -184,3 +185,17 @@ DECODING = {
     "served-ssd": Call(serving.mamba_chunk_scan_combined_varlen, _served_ssd, ("out",)),
 }
 CALLS = TRAINING | DECODING
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps the first call of each of our torch operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if function.namespace == "anymamba":
+            self.calls.setdefault(function, arguments)
+        return result

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.types import Device
 
 from anymamba import mamba_inner_fn, selective_scan_fn
+from anymamba._autograd import mamba_layer
 from anymamba._autograd.mamba_inner import project_input
 from anymamba._ops.state_update import update_state
 from anymamba.modules._cache import CacheParams, cache_rows, check_input, resumed
@@ -84,10 +85,9 @@ class Mamba(nn.Module):
         """
         check_input(self, hidden_states, self.d_model)
         if inference_params is None:
-            if self.use_fast_path and all(
-                map(is_plain, (self.x_proj, self.dt_proj, self.out_proj))
-            ):
-                return self._fused(hidden_states)
+            projections = (self.x_proj, self.dt_proj, self.out_proj)
+            if self.use_fast_path and all(map(is_plain, projections)):
+                return self._fused(hidden_states, *projections)
             return self._mix(hidden_states)
         conv_state, ssm_state = cache_rows(self, inference_params, hidden_states.shape[0])
         if inference_params.seqlen_offset == 0:
@@ -111,22 +111,30 @@ class Mamba(nn.Module):
             weight.new_zeros(batch_size, self.d_inner, self.d_state, dtype=dtype),
         )
 
-    def _fused(self, hidden_states: Tensor) -> Tensor:
-        if not hidden_states.is_cpu and is_plain(self.in_proj) and self.in_proj.bias is None:
-            xz = project_input(self.in_proj.weight, hidden_states)
+    def _fused(
+        self, hidden_states: Tensor, x_proj: nn.Linear, dt_proj: nn.Linear, out_proj: nn.Linear
+    ) -> Tensor:
+        conv, in_proj = self.conv1d, self.in_proj
+        weights = (x_proj.weight, dt_proj.weight, out_proj.weight)
+        is_bare = is_plain(in_proj) and in_proj.bias is None
+        if is_bare and out_proj.bias is None and isinstance(conv, nn.Conv1d):
+            others = (self.A_log, conv.weight, conv.bias, self.D, dt_proj.bias)
+            parameters = mamba_layer.Parameters(in_proj.weight, *weights, *others)
+            if mamba_layer.suits(hidden_states, parameters):
+                return mamba_layer.run(hidden_states, parameters)
+        if is_bare and not hidden_states.is_cpu:
+            xz = project_input(in_proj.weight, hidden_states)
         else:
-            xz = self.in_proj(hidden_states).mT
+            xz = in_proj(hidden_states).mT
         return mamba_inner_fn(
             xz,
-            taps(self.conv1d).unsqueeze(1),
-            self.conv1d.bias,
-            self.x_proj.weight,
-            self.dt_proj.weight,
-            self.out_proj.weight,
-            self.out_proj.bias,
+            taps(conv).unsqueeze(1),
+            conv.bias,
+            *weights,
+            out_proj.bias,
             -self.A_log.float().exp(),
             D=self.D.float(),
-            delta_bias=self.dt_proj.bias.float(),
+            delta_bias=dt_proj.bias.float(),
         )
 
     def _resume(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> Tensor:
