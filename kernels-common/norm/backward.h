@@ -7,8 +7,8 @@
 // The statistics are computed again, so the forward pass saves none. For a residual norm, x is the
 // saved sum, side is the gradient that arrived on it, and dside is a second copy of dx.
 //
-// A team (see team.h) walks every `parts`-th row of one group and sums its own row of `partial`,
-// (1 or 2, parts, dim). reduce.h then adds those rows in a fixed order.
+// A team (see team.h) walks every `parts`-th row of one group. The `sharers` teams of a block sum
+// one row of `partial`, (1 or 2, rows, dim), and reduce.h then adds those rows in a fixed order.
 #pragma once
 
 #include "norm/team.h"
@@ -22,14 +22,14 @@ class Backward {
 
   AM_DEVICE void run() {
     const bool has_part = team.index < p.parts;
-    if (has_part) {
+    if (has_part || !STREAMED) {
       for_each_total([&](int which, int k) { store_packed(total(which, k), Floats{}); });
     }
     AM_NO_UNROLL for (u32 round = 0, row = team.index; round < p.rounds; ++round, row += p.parts) {
       team.seek(row);
       if constexpr (!STREAMED) {
         read();
-        if (p.prefetch && round + 1 < p.rounds) prefetch_row(row + p.parts);
+        if (round + 1 < p.rounds) prefetch_row(row + p.parts);
       }
       measure();
       const bool live = has_part && row < p.layout.rows;
@@ -39,10 +39,9 @@ class Backward {
         }
       });
     }
-    if (!STREAMED && has_part) {
-      for_each_total([&](int which, int k) {
-        store_packed(partial(which, k), load_packed<PIECE>(total(which, k)));
-      });
+    if constexpr (!STREAMED) {
+      barrier();
+      if (has_part && divide(team.index, p.sharers).remainder == 0) hand_in();
     }
   }
 
@@ -59,7 +58,8 @@ class Backward {
 
   // `which` is 0 for dweight and 1 for dbias.
   AM_DEVICE float* partial(int which, int k) const {
-    return p.partial.as<float>() + p.partial.offset(which, team.index) + team.feature(k);
+    return p.partial.as<float>() + p.partial.offset(which, divide(team.index, p.sharers).quotient) +
+           team.feature(k);
   }
 
   // A running sum that only this thread uses. Registers would halve the blocks that fit.
@@ -77,6 +77,19 @@ class Backward {
           if (team.has(k)) use(which, k);
         }
       }
+    });
+  }
+
+  // The first of the teams that share a row of `partial` adds up their totals.
+  AM_DEVICE void hand_in() {
+    for_each_total([&](int which, int k) {
+      Floats sum = {};
+      AM_NO_UNROLL for (u32 other = 0; other < p.sharers.value; ++other) {
+        const u32 apart = other * p.layout.team.value * PIECE;
+        const Floats term = load_packed<PIECE>(total(which, k) + apart);
+        AM_UNROLL for (int i = 0; i < PIECE; ++i) sum[i] += term[i];
+      }
+      store_packed(partial(which, k), sum);
     });
   }
 

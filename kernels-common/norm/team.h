@@ -1,7 +1,7 @@
 // What the forward and backward norms share: how threads divide a segment, and how they sum it.
 //
 // A segment is one group of one row: the features that share their statistics. A team of threads
-// owns it: a power of two within a wave, with several teams to a block, or a whole block. The
+// owns it: a power of two within a wave, or whole waves, and a block may have several teams. The
 // segment is cut into pieces, dealt round the team. Lanes past its end read its last piece.
 #pragma once
 
@@ -78,7 +78,8 @@ struct Team {
     sum_over_lanes<COUNT>(sums, layout.team.value);
     if (layout.team.value > kWave) {
       // With two banks, no wave can overwrite totals that a slower one has yet to read.
-      float* totals = shared_memory<float>() + bank * kMostSums * kMostWaves;
+      float* totals = shared_memory<float>() + bank * kMostSums * kMostWaves +
+                      (thread_index() - member) / kWave;
       bank ^= 1;
       if (member % kWave == 0) {
         AM_UNROLL for (int i = 0; i < COUNT; ++i) totals[i * kMostWaves + member / kWave] = sums[i];

@@ -9,7 +9,7 @@ use crate::tensor::{DType, Tensor};
 
 /// `kMostWaves` of `team.h`, in waves of 32.
 const MOST_THREADS: usize = 512;
-/// The threads of a block whose teams are a wave or less.
+/// The threads of a block whose teams are a wave or less, unless they share their totals.
 const SHARED_BLOCK: usize = 128;
 /// `kTotals` of `team.h`.
 const TOTALS_BYTES: usize = 64 * size_of::<f32>();
@@ -46,7 +46,8 @@ kernel_params! {
         layout: NormLayout,
         parts: u32,
         rounds: u32,
-        prefetch: bool,
+        /// The neighbouring teams of a block that share a row of `partial`.
+        sharers: Divisor,
         x: View<3>,
         side: View<3>,
         weight: View<1>,
@@ -131,6 +132,8 @@ struct Choice {
     instance: &'static Instance,
     team: usize,
     threads: usize,
+    /// The teams that add up their totals on chip.
+    sharers: usize,
     shared: usize,
 }
 
@@ -154,9 +157,17 @@ fn choose(
             true => members.next_power_of_two(),
             false => members.next_multiple_of(wave).min(MOST_THREADS),
         };
-        let threads = if team <= wave { SHARED_BLOCK } else { team };
-        let floats = if streamed { 0 } else { totals * threads * piece * pieces };
-        let shared = TOTALS_BYTES + floats * size_of::<f32>();
+        let each = if streamed { 0 } else { totals * piece * pieces * size_of::<f32>() };
+        // Teams of one group have the same features, so a block takes all that it has room for.
+        let room = (device.shared_per_block - TOTALS_BYTES).checked_div(each);
+        let (threads, sharers) = match room.filter(|_| p.groups == 1) {
+            Some(room) => {
+                let threads = team.max(wave) * (room.min(MOST_THREADS) / team.max(wave)).max(1);
+                (threads, threads / team)
+            }
+            None => (if team <= wave { SHARED_BLOCK } else { team }, 1),
+        };
+        let shared = TOTALS_BYTES + threads * each;
         let whole_pieces = |tensor: &Tensor| {
             tensor.is_aligned_along(tensor.ndim() - 1, (piece * tensor.dtype().size()).min(16))
         };
@@ -166,7 +177,7 @@ fn choose(
             && shared <= device.shared_per_block
             && p.width.is_multiple_of(piece)
             && (piece == 1 || activations().chain(weights.iter().flatten()).all(whole_pieces));
-        fits.then_some(Choice { instance, team, threads, shared })
+        fits.then_some(Choice { instance, team, threads, sharers, shared })
     };
     // The first instance spreads a row over the most threads, which suits only a few rows. With
     // many, it is an eighth slower than the second on an H100.
@@ -231,19 +242,20 @@ pub fn backward(
     let others = [Some(problem.dout), Some(problem.dx), problem.dside, problem.out];
     let choice = choose(&BACKWARD, p, &others, sums, device);
 
-    // As many teams as are resident at once: each one more adds a row of partial sums.
+    // As many teams as are resident at once: each block more adds a row of partial sums.
     let by_registers = choice.instance.kernel.min_blocks as usize * MOST_THREADS / choice.threads;
     let resident = by_registers.min(device.shared_per_unit / choice.shared).max(1);
     let teams = device.compute_units as usize * resident * choice.teams_per_block();
     let rounds = p.rows.div_ceil((teams / p.groups).max(1));
     let parts = p.rows.div_ceil(rounds.max(1));
-    let partial = scratch.tensor("partial sums", DType::F32, &[sums, parts, p.groups * p.width])?;
+    let shape = [sums, parts.div_ceil(choice.sharers), p.groups * p.width];
+    let partial = scratch.tensor("partial sums", DType::F32, &shape)?;
 
     let params = NormBackwardParams {
         layout: choice.layout(p)?,
         parts: parts as u32,
         rounds: rounds as u32,
-        prefetch: true,
+        sharers: Divisor::new("threads", choice.sharers)?,
         x: p.x.into(),
         side: p.side.into(),
         weight: p.weight.into(),
