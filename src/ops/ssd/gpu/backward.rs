@@ -12,7 +12,7 @@ use crate::ops::ssd::{Backward, Forward, Inputs};
 use crate::tensor::{DType, Tensor};
 
 /// Kept states may take this much memory, or if that is more, two bytes for each value of `x`: twice
-/// that if a state has over 64 columns.
+/// that if a state has over 64 columns, and half if it has 32 or fewer.
 const KEPT_BYTES: usize = 32 << 20;
 
 pub fn backward(
@@ -228,7 +228,7 @@ impl Kept {
         let (nheads, group_heads) = (inputs.nheads.max(1), (inputs.nheads / inputs.ngroups).max(1));
         let p_tiles = engine.tiles(inputs.headdim);
         let head_bytes = self.slots * p_tiles * engine.tiles(inputs.dstate) * 2 * engine.tile_bytes;
-        let each = if inputs.dstate > 64 { 4 } else { 2 };
+        let each = inputs.dstate.div_ceil(32).next_power_of_two().min(4);
         let room = KEPT_BYTES.max(each * inputs.x.shape().iter().product::<usize>());
         // Each tile of a state is walked in order, so a slab must have enough to fill the GPU.
         let walkers = inputs.batch.max(1) * 2 * p_tiles * engine.tiles(inputs.dstate);
