@@ -70,6 +70,12 @@ class Relay {
     return segment == 0 ? 0 : min(i32(fma(share, row.count, 0.375f)), row.count);
   }
 
+  // Whether the inner chunks have loops of their own, with fewer instructions and waits. A short
+  // row would only pay for fetching that code, and two carriers hide each other's waits.
+  AM_DEVICE bool hurries() const { return STRIPS == 1 && row.count >= 16; }
+  static AM_DEVICE Chunk whole(i32 k) {
+    return {k * E::kSize, (k + 1) * E::kSize, kCarried, -1, 0, true, {}};
+  }
   AM_DEVICE bool has_output(i32 k) const { return k >= first && k < end; }
   // Whether the state after chunk `k`, which is not the row's last, goes only to the next.
   AM_DEVICE bool is_inner(i32 k) const {
@@ -123,35 +129,61 @@ class Relay {
     const Mover movers[2] = {place(0), place(STRIPS - 1)};
     const Stream<E> b(lead.coefficients(0), thread), c(lead.coefficients(1), thread);
     const Step* const steps = place(STRIPS > 1 ? thread / E::kSize : 0).steps();
+    const auto store = [&](i32 k, const Chunk& chunk) {
+      AM_UNROLL for (int s = 0; s < STRIPS; ++s) movers[s].store(stage(k).x[s], chunk);
+    };
+    // The state alone needs no C.
+    const auto load = [&](i32 k, const Chunk& chunk, bool with_c) {
+      Stage& to = stage(k);
+      AM_UNROLL for (int s = 0; s < STRIPS; ++s) movers[s].x.copy(to.x[s], chunk);
+      AM_UNROLL for (int n = 0; n < N_TILES; ++n) b.copy(to.b[n], chunk, n);
+      if (with_c) {
+        AM_UNROLL for (int n = 0; n < N_TILES; ++n) c.copy(to.c[n], chunk, n);
+      }
+      load_steps<E>(to.steps[STRIPS > 1 ? thread / E::kSize : 0], steps, chunk,
+                    STRIPS > 1 ? thread % E::kSize : thread);
+    };
+    const i32 until = p.out.dtype != kF32 ? min(end, row.count - 1) - kAhead : first;
+    // Takes the rounds from `k` on that only load, or else those that do everything.
+    const auto hurry = [&](i32& k, auto chunk_at) {
+      AM_NO_UNROLL for (; k + kAhead < first; ++k) {
+        const Chunk next = chunk_at(k + kAhead);
+        await_copies<kAhead - 2>();
+        meet();
+        load(k + kAhead, next, false);
+        commit_copies();
+      }
+      AM_NO_UNROLL for (; k > first && k < until; ++k) {
+        const Chunk last = chunk_at(k - 1), next = chunk_at(k + kAhead);
+        await_copies<kAhead - 2>();
+        meet();
+        prepare(k + 1, [&] { store(k - 1, last), load(k + kAhead, next, true), commit_copies(); });
+      }
+    };
     AM_NO_UNROLL for (i32 k = restart - kAhead; k <= end; ++k) {
-      has_output(k + 1) ? await_copies<kAhead - 2>() : await_copies<kAhead - 1>();
+      // The hint moves this code out of a short row's way.
+      if (__builtin_expect(hurries(), false)) {
+        p.layout.table.present() ? hurry(k, [&](i32 at) { return row.table()[at]; })
+                                 : hurry(k, [](i32 at) { return whole(at); });
+      }
+      const bool reads_ahead = has_output(k + 1) || (hurries() && k + 1 < first);
+      reads_ahead ? await_copies<kAhead - 2>() : await_copies<kAhead - 1>();
       meet();
-      if (!kLoadsFirst && has_output(k + 1)) prepare(k + 1);
-      if (has_output(k - 1) && p.out.dtype != kF32) {
-        const Chunk chunk = row[k - 1];
-        AM_UNROLL for (int s = 0; s < STRIPS; ++s) movers[s].store(stage(k - 1).x[s], chunk);
-      }
-      if (k + kAhead < end) {
-        const Chunk chunk = row[k + kAhead];
-        Stage& to = stage(k + kAhead);
-        AM_UNROLL for (int s = 0; s < STRIPS; ++s) movers[s].x.copy(to.x[s], chunk);
-        AM_UNROLL for (int n = 0; n < N_TILES; ++n) b.copy(to.b[n], chunk, n);
-        // The state alone needs no C.
-        if (k + kAhead >= first) {
-          AM_UNROLL for (int n = 0; n < N_TILES; ++n) c.copy(to.c[n], chunk, n);
-        }
-        load_steps<E>(to.steps[STRIPS > 1 ? thread / E::kSize : 0], steps, chunk,
-                      STRIPS > 1 ? thread % E::kSize : thread);
-      }
+      if (!kLoadsFirst && has_output(k + 1)) prepare(k + 1, [] {});
+      if (has_output(k - 1) && p.out.dtype != kF32) store(k - 1, row[k - 1]);
+      if (k + kAhead < end) load(k + kAhead, row[k + kAhead], k + kAhead >= first);
       commit_copies();
-      if (kLoadsFirst && has_output(k + 1)) prepare(k + 1);
+      if (kLoadsFirst && has_output(k + 1)) prepare(k + 1, [] {});
     }
   }
 
-  AM_DEVICE void prepare(i32 k) const {
+  // Makes M. `meanwhile` runs during its product.
+  template <class Meanwhile>
+  AM_DEVICE void prepare(i32 k, Meanwhile meanwhile) const {
     const Stage& from = stage(k);
     Sums<E> scores;
     scores.template set_products<true, N_TILES>(from.c, from.b);
+    meanwhile();
     E::template await<0>();
     scores.receive();
     AM_NO_UNROLL for (i32 s = 0; s < heads(); ++s) mix(scores, from.steps[s], mixing(k)[s]);
@@ -164,7 +196,7 @@ class Relay {
     const bool is_simple = !p.z.present() && !p.earlier.present() && p.out.dtype != kF32;
     AM_NO_UNROLL for (i32 k = restart - kAhead; k <= end; ++k) {
       meet();
-      if (k >= restart && k < first) catch_up(walker, stage(k), strip);
+      if (k >= restart && k < first) catch_up(walker, k, strip);
       if (has_output(k)) {
         if (!is_simple) Output<E, true>(walker, row[k], stage(k).x[strip]).expect();
         Sums<E> y;
@@ -186,12 +218,28 @@ class Relay {
     }
   }
 
-  static AM_DEVICE void catch_up(Walker<E, N_TILES>& walker, const Stage& from, i32 strip) {
-    typename E::Operand x;
-    x.template read<true>(from.x[strip]);
-    walker.advance(x, from.b, from.steps[strip], [] {});
-    E::template await<0>();
-    walker.receive_state();
+  // Takes the state alone from chunk `k` to the segment's first, and leaves `k` there.
+  AM_DEVICE void catch_up(Walker<E, N_TILES>& walker, i32& k, i32 strip) const {
+    using Factor = typename E::WideOperand;
+    const auto factor = [&](i32 of) {
+      typename E::Operand x;
+      x.template read<true>(stage(of).x[strip]);
+      return weighted<E>(x, stage(of).steps[strip], [](const Step& at) { return at.weight; });
+    };
+    const auto advance = [&](const Factor& left, auto meanwhile) {
+      update<E, N_TILES>(walker.state, left, stage(k).b, stage(k).steps[strip], meanwhile);
+      E::template await<0>();
+      walker.receive_state();
+      ++k, meet();
+      return k < first;
+    };
+    if (hurries()) {
+      Factor even = factor(k), odd;
+      AM_NO_UNROLL while (advance(even, [&] { odd = factor(k + 1); }) &&
+                          advance(odd, [&] { even = factor(k + 1); })) {}
+    } else {
+      AM_NO_UNROLL while (advance(factor(k), [] {})) {}
+    }
   }
 
   // Each product runs while the factors of the next are made.

@@ -30,6 +30,26 @@ def test_strips_in_pairs(device, dtype, optional, nheads, headdim, dstate):
     check_ssd(arguments, backward=False, return_final_states=True)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "optional", "seqlen", "dstate"),
+    [(BF16, UNGATED, 1024, 72), (F16, GATED, 1190, 16), (BF16, UNGATED, 1030, 136)],
+    ids=str,
+)
+def test_a_long_row_in_segments(device, dtype, optional, seqlen, dstate):
+    """From 16 chunks on, a relay's inner chunks have loops of their own."""
+    sizes = {"batch": 1, "seqlen": seqlen, "nheads": 2, "ngroups": 2, "dstate": dstate}
+    arguments = ssd_inputs(device, dtype, **sizes, optional=optional)
+    # Slow decays, so that a late token still shows the state that its segment caught up with.
+    check_ssd(arguments | {"A": arguments["A"] / 100}, backward=False, return_final_states=True)
+
+
+@pytest.mark.parametrize("lengths", [[1100], [30, 0, 900, 140]], ids=str)
+def test_a_long_packed_row_in_segments(device, lengths):
+    arguments = ssd_inputs(device, BF16, batch=1, seqlen=1100, nheads=1, optional=("D",))
+    arguments |= packing(device, lengths, (1, 1100)) | {"A": arguments["A"] / 100}
+    check_ssd(arguments, backward=False, return_varlen_states=True)
+
+
 def test_packed_strips_in_pairs(device):
     arguments = ssd_inputs(device, BF16, seqlen=300, nheads=6, optional=("D", "dt_bias"))
     arguments |= packing(device, [70, 0, 3, 150], (1, 300))

@@ -11,8 +11,8 @@ const MOST_SEGMENTS: usize = 64;
 /// For one strip and for two: the shortest rows for which blocks of a relay are worth queueing, as
 /// nothing hides their start, and the time of a chunk.
 const RELAYS: [(usize, f64); 2] = [(32, 1.0), (4, 1.8)];
-/// The share of a relay's time for a chunk that the state alone takes.
-const STATE_ALONE: f64 = 0.41;
+/// The share of a relay's time for a chunk that the state alone takes, and the same if it `hurries`.
+const STATE_ALONE: [f64; 2] = [0.41, 0.35];
 /// A duet's time for one tile of a chunk, in the units of `states_time`.
 const DUET_TILE: f64 = 0.4;
 /// The strips of a group from which a duet is quicker even where one team holds the whole state.
@@ -199,13 +199,11 @@ impl Rows<'_> {
         // Rows with a `seq_idx` mostly hold several sequences.
         let runs = self.runs.unwrap_or(4) as f64;
         // The blocks of one long run end together if each segment is this part of the one before.
-        let ratio = 1.0 - (STATE_ALONE / runs).max(0.01);
+        let alone = STATE_ALONE[usize::from(strips == 1 && chunks >= 16)];
+        let ratio = 1.0 - (alone / runs).max(0.01);
         let longest = chunks as f64 * (1.0 - ratio) / (1.0 - ratio.powi(segments as i32));
-        let lead = if segments > 1 {
-            STATE_ALONE * chunks as f64 * (runs - 1.0) / runs.powi(2)
-        } else {
-            0.0
-        };
+        let lead =
+            if segments > 1 { alone * chunks as f64 * (runs - 1.0) / runs.powi(2) } else { 0.0 };
         let passes = n_tiles.div_ceil(held) as f64;
         let each =
             blocks.div_ceil(device.compute_units as usize) as f64 * RELAYS[strips - 1].1 * passes;
