@@ -37,6 +37,11 @@ def test_long_rows_that_teams_share(device, dtype, seqlen, dstate):
     check_scan(lean_inputs(device, dtype, batch=1, dim=3, seqlen=seqlen, dstate=dstate))
 
 
+@pytest.mark.parametrize("seqlen", [257, 577, 700, 785, 1025, 1400, 1701])
+def test_a_row_just_beyond_a_power_of_two_of_teams(device, seqlen):
+    check_scan(lean_inputs(device, BF16, batch=1, dim=3, seqlen=seqlen, dstate=6))
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("dim", [100, 400, 800, 1600, 7000])
 @pytest.mark.parametrize("seqlen", [1100, 1101])

@@ -12,6 +12,7 @@ AM_DEVICE void forward(const LeanForwardParams& p, u32 block) {
   const i32 dstate = MANY ? in.dstate : 1;
   Runs<Moves> runs(in, p.teams, block);
   runs.template fetch_tokens<kDelta, kZ>(0), runs.fetch_coefficients(0, 0);
+  runs.team.pad_spans();
   const Own own_bias(in.delta_bias, runs.channel()), own_skip(in.d, runs.channel());
   float* const floats = shared_memory<float>() + runs.kUsedBytes / 4;
   const i32 each = p.teams.count * p.teams.channels * dstate;

@@ -25,6 +25,12 @@ class Team {
 
   AM_DEVICE explicit Team(const LeanTeams& teams) : teams(teams) {}
 
+  // Spans are read in pairs, so an odd number of them must end with one that changes nothing.
+  AM_DEVICE void pad_spans() const {
+    if (teams.pitch > teams.count && index() == 0 && lane.time < 2)
+      spans_of(lane.time * kMostTeams)[teams.count] = {1.0f, 0.0f};
+  }
+
   // Within the block, and among the channel's teams.
   AM_DEVICE i32 channel() const { return lane.channel & (teams.channels - 1); }
   AM_DEVICE i32 index() const { return lane.channel >> teams.channel_bits; }
@@ -49,7 +55,7 @@ class Team {
 
     // The two sets take turns, so that one barrier serves each call.
     set ^= kMostTeams;
-    Span* const spans = shared_memory<Span>() + set + channel() * teams.count;
+    Span* const spans = spans_of(set);
     const i32 place = DIRECTION > 0 ? index() : teams.count - 1 - index();
     const float through = decay(rate, reach);
     if (order<DIRECTION>() == LANES - 1) spans[place] = {through * own.through, leaving};
@@ -69,6 +75,10 @@ class Team {
   const Lane<LANES> lane{};
 
  private:
+  AM_DEVICE Span* spans_of(i32 which) const {
+    return shared_memory<Span>() + which + channel() * teams.pitch;
+  }
+
   template <int DIRECTION>
   AM_DEVICE i32 order() const {
     return DIRECTION > 0 ? lane.time : LANES - 1 - lane.time;

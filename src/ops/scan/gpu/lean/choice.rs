@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::{LANES, Lean, Rows};
+use super::{LANES, Lean, MOST_THREADS, Rows};
 use crate::gpu::Device;
 use crate::ops::scan::Inputs;
 use crate::tensor::DType;
@@ -29,10 +29,11 @@ fn times(factor: f64, condition: bool) -> f64 {
 impl Lean {
     pub(super) fn fastest(self, is_dense: bool, device: &Device) -> Option<Self> {
         let lanes: &[usize] = if self.is_backward { &[LANES] } else { &[LANES, 2 * LANES] };
-        let plans = lanes.iter().flat_map(|&lanes| [1, 2, 4, 8].map(|teams| (lanes, teams)));
+        let teams = || (1..=8).chain([10, 12, 14]);
+        let plans = lanes.iter().flat_map(|&lanes| teams().map(move |teams| (lanes, teams)));
         let (time, plan) = plans
             .map(|(lanes, teams)| Self { lanes, teams, ..self })
-            .filter(|plan| plan.shared() <= device.shared_per_block && plan.is_frugal())
+            .filter(|plan| plan.fits(device) && plan.is_frugal())
             .map(|plan| (plan.time(device), plan))
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
         let wins = match PREFERENCE.load(Ordering::Relaxed) {
@@ -47,6 +48,14 @@ impl Lean {
     /// Whether the microsecond that an early start saves outweighs an uneven spread of the blocks.
     pub(super) fn is_brief(&self, device: &Device) -> bool {
         self.time(device) < 11.0
+    }
+
+    fn fits(&self, device: &Device) -> bool {
+        // Forward, other counts of teams spare a row an all but empty tile.
+        (self.teams.is_power_of_two() || !self.is_backward)
+            && self.threads() <= MOST_THREADS
+            && self.threads().is_multiple_of(device.wave as usize)
+            && self.shared() <= device.shared_per_block
     }
 
     /// Partial sums of `dB` and `dC` grow with the teams and the states. They may take as much as `u`
@@ -75,6 +84,8 @@ impl Lean {
             let tokens = if dstate == 1 { 2.05 } else { 2.6 };
             let tile = tokens + states * (times(1.06, teams > 1.0) + 0.033 * teams);
             let moves = times(1.2, is_ragged) * times(1.06, u.dtype() == DType::F32);
+            // Other numbers of waves load a unit's schedulers unevenly.
+            let tile = tile * times(1.12, !self.teams.is_power_of_two());
             // One state is bound by memory, which rewards the longer accesses of more lanes.
             let is_narrow = dstate == 1 && self.lanes == LANES && self.tiles() > 1;
             let work = self.tiles() as f64 * tile * moves * times(1.06, is_narrow) + 1.06;
@@ -97,7 +108,9 @@ impl Lean {
         } else {
             let moves = self.general_moves(0.98, 0.46);
             let step = (states + 8.0) * f64::hypot(0.56, 0.048 * each) * moves;
-            5.2 + (steps + 88.0) * step / 1000.0
+            // Beyond one tile of 16 lanes, a part of another costs as much as the whole.
+            let tiled = if seqlen > 256 { seqlen.next_multiple_of(256) } else { 0 };
+            5.2 + (steps + 88.0).max(tiled as f64) * step / 1000.0
         }
     }
 

@@ -29,6 +29,8 @@ kernel_params! {
     /// A tile has the steps of a channel's `count` teams. A block has 2^`channel_bits` channels.
     struct LeanTeams {
         count: i32,
+        /// The room of a channel's spans.
+        pitch: i32,
         channels: i32,
         channel_bits: i32,
         tiles: i32,
@@ -140,11 +142,15 @@ impl Lean {
     }
 
     fn threads(&self) -> usize {
-        if self.is_backward { MOST_THREADS } else { THREADS.max(self.teams * self.lanes) }
+        self.channels() * self.teams * self.lanes
     }
 
+    /// Those of a block: a power of two.
     fn channels(&self) -> usize {
-        self.threads() / (self.teams * self.lanes)
+        let wanted = if self.is_backward { MOST_THREADS } else { THREADS };
+        // Teams of 16 lanes pair up in a wave.
+        let least = if (self.teams * self.lanes).is_multiple_of(2 * LANES) { 1 } else { 2 };
+        1 << (wanted / (self.teams * self.lanes)).max(least).ilog2()
     }
 
     fn blocks(&self) -> usize {
@@ -170,6 +176,7 @@ impl Lean {
         let tiling = Tiling { all_aligned, ..inputs.tiling(dout, &[], channels, 0) };
         let teams = LeanTeams {
             count: self.teams as i32,
+            pitch: if self.teams > 1 { self.teams.next_multiple_of(2) } else { 1 } as i32,
             channels: channels as i32,
             channel_bits: channels.ilog2() as i32,
             tiles: self.tiles() as i32,
