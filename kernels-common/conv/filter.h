@@ -25,6 +25,10 @@ AM_DEVICE float bias_at(const ConvFilter& filter, i32 channel) {
   return load_or(filter.bias, filter.bias.offset(channel), 0.0f);
 }
 
+// The length of a piece that covers WIDTH taps, or the tokens that they reach.
+template <int WIDTH>
+constexpr int kEven = WIDTH + WIDTH % 2;
+
 // The filters of CHANNELS neighbouring channels, no wider than WIDTH, in registers.
 template <int CHANNELS, int WIDTH>
 struct Taps {
@@ -56,8 +60,7 @@ struct Taps {
   }
 
   AM_DEVICE void load_elements(const ConvFilter& filter, i32 channel) {
-    constexpr int kEven = WIDTH + WIDTH % 2;
-    Piece<kEven> rows[CHANNELS];
+    Piece<kEven<WIDTH>> rows[CHANNELS];
     Piece<1> biases[CHANNELS];
     AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
       const i64 newest = filter.weight.offset(channel + c, filter.width - 1);
@@ -65,7 +68,7 @@ struct Taps {
       if (filter.bias.present()) biases[c].fetch(filter.bias, filter.bias.offset(channel + c));
     }
     AM_UNROLL for (int c = 0; c < CHANNELS; ++c) {
-      float row[kEven];
+      float row[kEven<WIDTH>];
       rows[c].widen(filter.weight, row);
       AM_UNROLL for (int age = 0; age < WIDTH; ++age) weight[age][c] = row[age];
       biases[c].widen(filter.bias, &bias[c]);

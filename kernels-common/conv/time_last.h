@@ -16,10 +16,6 @@ constexpr int kPieces = 2, kGroup = 8;
 // A forward block has at most 2^kBlockBits threads.
 constexpr int kBlockBits = 7;
 
-// The tokens that are read on either side of a piece.
-template <int WIDTH>
-constexpr int kHalo = WIDTH == 3 ? 4 : WIDTH;
-
 // Where an item begins.
 struct Place {
   i32 row, channel, t;
@@ -44,11 +40,21 @@ class Line {
     whole_until = view.stride[0] == 1 && address % 16 == 0 ? until : from;
   }
 
+  AM_DEVICE bool starts_at(i32 shift) const { return shift == from; }
+  AM_DEVICE bool ends_at(i32 shift) const { return shift == until; }
+  // Whether the tokens [first, end) exist, and move as vectors.
+  AM_DEVICE bool is_whole(i32 first, i32 end) const { return first >= from && end <= whole_until; }
+
+  template <int COUNT>
+  AM_DEVICE void fetch_whole(Piece<COUNT, BITS>& piece, i32 shift) const {
+    piece.fetch(view, offset + shift);
+  }
+
   // `shift` is a multiple of COUNT.
   template <int COUNT>
   AM_DEVICE void fetch(Piece<COUNT, BITS>& piece, i32 shift) const {
-    if (shift >= from && shift + COUNT <= whole_until) {
-      piece.fetch(view, offset + shift);
+    if (is_whole(shift, shift + COUNT)) {
+      fetch_whole(piece, shift);
     } else if (shift + COUNT > from && shift < until) {
       piece.gather(view, offset + shift * view.stride[0], view.stride[0], from - shift, until - shift);
     }
@@ -56,7 +62,7 @@ class Line {
 
   template <int COUNT>
   AM_DEVICE void write(const float* values, i32 shift) const {
-    if (shift >= from && shift + COUNT <= whole_until) {
+    if (is_whole(shift, shift + COUNT)) {
       Piece<COUNT, BITS>::write(view, offset + shift, values);
     } else if (shift < until) {
       Piece<COUNT, BITS>::scatter(view, offset + shift * view.stride[0], view.stride[0], from - shift, until - shift, values);
@@ -89,11 +95,11 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
   if (item >= p.items || own_channel >= u32(p.dim)) return;
   const Place place = locate<TOKENS, BITS>(p, own_channel, item);
   const Line<BITS> inputs(p, p.x, place);
-  Piece<kHalo<WIDTH>, BITS> before[kPieces];
+  Piece<kEven<WIDTH>, BITS> before[kPieces];
   Piece<TOKENS, BITS> own[kPieces];
   AM_UNROLL for (int i = 0; i < kPieces; ++i) {
     inputs.fetch(own[i], i * kGroup * TOKENS);
-    inputs.fetch(before[i], i * kGroup * TOKENS - kHalo<WIDTH>);
+    inputs.fetch(before[i], i * kGroup * TOKENS - kEven<WIDTH>);
   }
   const Taps<1, WIDTH> taps(p.filter, place.channel);
 
@@ -102,12 +108,12 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
     const i32 shift = i * kGroup * TOKENS;
     RowMarks::Several<TOKENS> marks = {};
     if constexpr (MASKED) marks = RowMarks::forward(p, place.row).several<TOKENS>(place.t + shift);
-    float x[kHalo<WIDTH> + TOKENS], out[TOKENS];
+    float x[kEven<WIDTH> + TOKENS], out[TOKENS];
     before[i].widen(p.x, x);
-    own[i].widen(p.x, x + kHalo<WIDTH>);
+    own[i].widen(p.x, x + kEven<WIDTH>);
     AM_UNROLL for (int t = 0; t < TOKENS; ++t) {
       const i32 mark = MASKED ? marks[t] : WIDTH;
-      out[t] = mark > 0 ? convolve(taps, x + kHalo<WIDTH> + t, mark) : 0.0f;
+      out[t] = mark > 0 ? convolve(taps, x + kEven<WIDTH> + t, mark) : 0.0f;
     }
     activate_all<TOKENS>(p.filter, out);
     outputs.template write<TOKENS>(out, shift);
@@ -117,16 +123,27 @@ AM_DEVICE void forward(const ConvBulkParams& p, u32 block) {
 // What the gradients of one piece need.
 template <int TOKENS, Bits BITS, int WIDTH>
 struct Neighbourhood {
-  static constexpr int kSide = kHalo<WIDTH>;
+  static constexpr int kSide = kEven<WIDTH>;
   Piece<kSide, BITS> x_before, x_after, dout_after;
   Piece<TOKENS, BITS> x_own, dout_own;
 
   AM_DEVICE void fetch(const Line<BITS>& x, const Line<BITS>& dout, i32 shift) {
+    const i32 end = shift + TOKENS;
+    // Loads that each have a branch of their own wait for each other.
+    if (x.is_whole(shift, end) && dout.is_whole(shift, end) &&
+        (x.is_whole(shift, end + kSide) || x.ends_at(end)) &&
+        (x.is_whole(shift - kSide, shift) || x.starts_at(shift))) {
+      x.fetch_whole(x_own, shift);
+      dout.fetch_whole(dout_own, shift);
+      if (!x.starts_at(shift)) x.fetch_whole(x_before, shift - kSide);
+      if (!x.ends_at(end)) x.fetch_whole(x_after, end), dout.fetch_whole(dout_after, end);
+      return;
+    }
     x.fetch(x_own, shift);
     dout.fetch(dout_own, shift);
     x.fetch(x_before, shift - kSide);
-    x.fetch(x_after, shift + TOKENS);
-    dout.fetch(dout_after, shift + TOKENS);
+    x.fetch(x_after, end);
+    dout.fetch(dout_after, end);
   }
 
   // Writes dx, and adds to `sums`: the weights' gradients by age, then the bias's.
