@@ -68,6 +68,11 @@ class _Layout(NamedTuple):
     seqlen: int
     channel_last: bool
 
+    def empty(self, like: Tensor, channels: int) -> Tensor:
+        count = self.batch * self.seqlen
+        strides = (1, channels) if self.channel_last else (count, 1)
+        return like.new_empty_strided((channels, count), strides)
+
     def product(self, weight: Tensor, matrix: Tensor) -> Tensor:
         if self.channel_last:
             return torch.mm(matrix.t(), weight.t()).t()
@@ -111,8 +116,7 @@ class _Layer(torch.autograd.Function):
         rows, A, conv = hidden.flatten(0, 1).to(dtype), A_log.float().exp().neg_(), conv.squeeze(1)
 
         xz = layout.product(in_proj, rows.t())
-        strides = (1, dim) if layout.channel_last else (batch * seqlen, 1)
-        u = xz.new_empty_strided((dim, batch * seqlen), strides)
+        u = layout.empty(xz, dim)
         x, z, u_tokens = tokens(xz, dim), tokens(xz, dim, dim), tokens(u, dim)
         launch("conv_forward", _CALLER, x, conv, conv_bias, *_OPTIONS, u_tokens, None)
         features = layout.product(x_proj, u)
@@ -141,11 +145,13 @@ class _Layer(torch.autograd.Function):
         layout, (dim, rank), dstate = ctx.layout, dt_proj.shape, A.shape[1]
         tokens, dout = layout.tokens, dout.flatten(0, 1).t()
 
-        dy, low_rank = layout.product(out_proj.t(), dout), features[:rank]
-        u, ddelta, dxz, dfeatures = map(torch.empty_like, (dy, dy, xz, features))
+        u, low_rank = layout.empty(xz, dim), features[:rank]
+        ddelta, dxz, dfeatures = map(torch.empty_like, (u, xz, features))
         x, z, u_tokens = tokens(xz, dim), tokens(xz, dim, dim), tokens(u, dim)
         convolved = (x, conv, conv_bias, *_OPTIONS)
+        # First, as this gives autograd's thread a context, without which cuBLAS would warn.
         launch("conv_forward", _CALLER, *convolved, u_tokens, None)
+        dy = tokens(layout.product(out_proj.t(), dout), dim)
         delta = tokens(layout.product(dt_proj, low_rank), dim)
         B, C = layout.coefficients(features, rank, dstate)
         dB, dC = layout.coefficients(dfeatures, rank, dstate)
@@ -155,7 +161,7 @@ class _Layer(torch.autograd.Function):
         # The scan's output, which comes last, borrows the room of dx.
         launch(
             *("scan_backward", _CALLER, u_tokens, delta, A, B, C, D, z, dt_bias, *_OPTIONS),
-            *(checkpoints, tokens(dy, dim), None),
+            *(checkpoints, dy, None),
             *(du, tokens(ddelta, dim), dA, dB, dC, dD, dz, ddt_bias, None, dx),
         )
         del delta, dy
