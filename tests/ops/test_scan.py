@@ -97,6 +97,16 @@ def test_one_decay_underflows_among_slow_ones(device, name, index):
     check_scan(arguments)
 
 
+def test_a_quick_decay_changes_no_bit_of_another_channel(device):
+    arguments = scan_inputs(device, dim=4, dstate=5)
+    arguments["A"] = arguments["A"].clamp(min=-2.0)
+    slow, _ = selective_scan_fn(**arguments)
+    arguments["A"][0] = -1e6
+    mixed, _ = selective_scan_fn(**arguments)
+    assert torch.equal(mixed[:, 1:], slow[:, 1:])
+    assert not torch.equal(mixed[:, 0], slow[:, 0])
+
+
 @pytest.mark.parametrize("seqlen", [1, 2, 7, 8, 31, 32, 33, 64, 65, 128, 192, 197, 256])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_any_length(device, dtype, seqlen):

@@ -7,7 +7,7 @@ use super::number::{Coefficients, Number};
 use super::schedule::Piece;
 use super::{STEPS, Task};
 use crate::cpu::prefetch::Upcoming;
-use crate::cpu::simd::{LANES, Simd, load, splat, store, vectorized};
+use crate::cpu::simd::{LANES, Simd, SimdFloat, load, splat, store, vectorized};
 use crate::cpu::tiles::{read_row, read_tile, write_tile};
 use crate::cpu::{Buffer, math};
 use crate::error::Result;
@@ -210,6 +210,8 @@ pub struct Steps {
     pub x: Buffer,
     /// Whether the exponent of every decay is [moderate](math::is_moderate).
     pub is_moderate: bool,
+    /// The decays of two elements of the state.
+    decays: Buffer,
     /// The output, before the gate until [`Self::gate`].
     pub y: Buffer,
     /// Advances once for each element of the state.
@@ -227,6 +229,7 @@ impl Steps {
             steps: step_buffer()?,
             x: step_buffer()?,
             is_moderate: false,
+            decays: Buffer::zeros(&[2, STEPS, LANES])?,
             y: step_buffer()?,
             upcoming: Upcoming::default(),
         })
@@ -277,18 +280,24 @@ impl Steps {
         match (inputs.parts, coefficients) {
             // The usual case has its own copies of the loop, which ask at no step what B and C are.
             (1, [Varying(b), Varying(c)]) if self.is_moderate => vectorized!(simd => {
-                self.recur::<_, 1, true>(simd, a, [Varying(b), Varying(c)], state)
+                let pairs = inputs.dstate / 2;
+                for pair in 0..pairs {
+                    self.recur_apart::<_, 2>(simd, 2 * pair, a, [b, c], state);
+                }
+                for last in 2 * pairs..inputs.dstate {
+                    self.recur_apart::<_, 1>(simd, last, a, [b, c], state);
+                }
             }),
             (1, [Varying(b), Varying(c)]) => vectorized!(simd => {
-                self.recur::<_, 1, false>(simd, a, [Varying(b), Varying(c)], state)
+                self.recur::<_, 1>(simd, a, [Varying(b), Varying(c)], state)
             }),
-            (1, _) => vectorized!(simd => self.recur::<_, 1, false>(simd, a, coefficients, state)),
-            _ => vectorized!(simd => self.recur::<_, 2, false>(simd, a, coefficients, state)),
+            (1, _) => vectorized!(simd => self.recur::<_, 1>(simd, a, coefficients, state)),
+            _ => vectorized!(simd => self.recur::<_, 2>(simd, a, coefficients, state)),
         }
     }
 
     #[inline(always)]
-    fn recur<S: Simd, const PARTS: usize, const MODERATE: bool>(
+    fn recur<S: Simd, const PARTS: usize>(
         &mut self,
         simd: S,
         a: &[f32],
@@ -305,11 +314,53 @@ impl Steps {
             for t in 0..self.len.min(STEPS) {
                 let at = t * LANES;
                 let added = b.at(simd, t).scaled(load(simd, x, at));
-                state = rate.decay::<MODERATE>(load(simd, steps, at)).times_onto(state, added);
+                state = rate.decay::<false>(load(simd, steps, at)).times_onto(state, added);
                 let query = c.at(simd, t).conj().doubled_if_complex();
                 store(state.dot_onto(query, load(simd, y, at)), y, at);
             }
             state.store(slot, 0);
+        }
+    }
+
+    /// [`Self::recur`] for `COUNT` real elements from `first` on, with moderate decays.
+    ///
+    /// It finds the decays beforehand: with narrow vectors, a whole step is a longer chain of
+    /// instructions than the processor overlaps.
+    #[inline(always)]
+    fn recur_apart<S: Simd, const COUNT: usize>(
+        &mut self,
+        simd: S,
+        first: usize,
+        a: &[f32],
+        [b, c]: [&[f32]; 2],
+        states: &mut [f32],
+    ) {
+        let (whole, len) = (STEPS * LANES, self.len.min(STEPS));
+        let (steps, x, y) = (&self.steps[..whole], &self.x[..whole], &mut self.y[..whole]);
+        let decays = &mut self.decays[..COUNT * whole];
+        for (n, decays) in (first..).zip(decays.chunks_exact_mut(whole)) {
+            self.upcoming.advance();
+            let rate = Number::<S, 1>::load(simd, a, n * LANES).rate();
+            for t in 0..len {
+                rate.decay::<true>(load(simd, steps, t * LANES)).store(decays, t * LANES);
+            }
+        }
+        let mut state = [splat(simd, 0.0); COUNT];
+        for (n, state) in (first..).zip(&mut state) {
+            *state = load(simd, states, n * LANES);
+        }
+        let [b, c] = [b, c].map(|values| &values[first * STEPS..][..COUNT * STEPS]);
+        for t in 0..len {
+            let (input, mut output) = (load(simd, x, t * LANES), load(simd, y, t * LANES));
+            for (i, state) in state.iter_mut().enumerate() {
+                let at = i * STEPS + t;
+                *state = load(simd, decays, at * LANES).mul_add(*state, input * b[at]);
+                output = state.mul_add(c[at], output);
+            }
+            store(output, y, t * LANES);
+        }
+        for (i, state) in state.into_iter().enumerate() {
+            store(state, states, (first + i) * LANES);
         }
     }
 
