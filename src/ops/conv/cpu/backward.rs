@@ -75,7 +75,7 @@ impl<'a> Workspace<'a> {
 }
 
 pub fn backward(problem: &Backward, threads: usize) -> Result<()> {
-    let tile = Tile::of(&problem.stream.tokens);
+    let tile = Tile::backward(&problem.stream.tokens);
     let (dim, pitch, width) = (problem.stream.tokens.dim, tile.pitch, problem.filter.width);
     let runs = runs(&problem.stream);
     let spans = spans(&runs, tile.tokens);

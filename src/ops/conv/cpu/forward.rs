@@ -12,7 +12,7 @@ use crate::ops::conv::inputs::{Filter, Stream};
 use crate::tensor::Tensor;
 
 /// Tiles along time in one task, which loads its filters once.
-const TILES_PER_TASK: usize = 8;
+const TILES_PER_TASK: usize = 16;
 
 pub fn forward(problem: &Forward, threads: usize) -> Result<()> {
     let runs = runs(&problem.stream);
@@ -29,7 +29,7 @@ fn outputs(
     out: &Tensor,
     threads: usize,
 ) -> Result<()> {
-    let Tile { tokens, pitch } = Tile::of(&stream.tokens);
+    let Tile { tokens, pitch } = Tile::forward(&stream.tokens);
     let (dim, history) = (stream.tokens.dim, filter.history());
     let spans = spans(runs, tokens);
     let (blocks, groups) = (dim.div_ceil(pitch), spans.len().div_ceil(TILES_PER_TASK));
@@ -51,7 +51,7 @@ fn outputs(
             }
             let window = times.start as isize - history as isize..times.end as isize;
             run.read_inputs(stream, &channels, window, x, pitch);
-            taps.expect(next, &[&stream.tokens.x]);
+            taps.expect(next, &[&stream.tokens.x, out]);
             taps.convolve(x, &mut y[..times.len() * pitch]);
             // SAFETY: as above.
             unsafe { write_tile(&view, y, pitch) };
@@ -60,7 +60,7 @@ fn outputs(
 }
 
 fn final_states(stream: &Stream, runs: &[Run], tails: &Tensor, threads: usize) -> Result<()> {
-    let pitch = Tile::of(&stream.tokens).pitch;
+    let pitch = Tile::forward(&stream.tokens).pitch;
     let (dim, columns) = (stream.tokens.dim, tails.shape()[2]);
     let work = stream.tokens.sequences * dim * columns;
     let workspace = || Buffer::zeros(&[columns, pitch]);

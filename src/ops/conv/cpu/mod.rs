@@ -24,8 +24,18 @@ struct Tile {
 }
 
 impl Tile {
-    fn of(tokens: &Tokens) -> Self {
-        let (length, channels) = if tokens.is_channel_last() { (64, 256) } else { (256, 16) };
+    /// For channel-last tokens, the input and output tiles share the first-level cache.
+    fn forward(tokens: &Tokens) -> Self {
+        Self::of(tokens, (32, 128))
+    }
+
+    /// Larger, as each tile computes the activations of the tokens after it again.
+    fn backward(tokens: &Tokens) -> Self {
+        Self::of(tokens, (64, 256))
+    }
+
+    fn of(tokens: &Tokens, channel_last: (usize, usize)) -> Self {
+        let (length, channels) = if tokens.is_channel_last() { channel_last } else { (256, 16) };
         // A tile costs the same however few of its channels exist, so the blocks are made even.
         let dim = tokens.dim.max(1);
         Self { tokens: length, pitch: padded(dim.div_ceil(dim.div_ceil(channels))) }
