@@ -7,42 +7,65 @@ use std::ops::Range;
 use crate::tensor::Tensor;
 
 const LINE: usize = 64;
+/// Bytes in each run of memory that is dense throughout.
+const DENSE_RUN: usize = 8 * LINE;
 
-/// The tiles to fetch.
+/// The tiles to fetch. All their runs are spread evenly over the turns: each may miss the
+/// translation buffer, and a burst of those stalls the arithmetic.
 #[derive(Default)]
-pub struct Upcoming(Vec<Runs>);
+pub struct Upcoming {
+    tiles: Vec<Runs>,
+    runs: usize,
+    turns: usize,
+    per_turn: usize,
+}
 
-/// The runs of one tile that are still to be fetched.
+/// The runs of one tile that are still to be fetched, of which there is at least one.
 struct Runs {
     next: Range<usize>,
     stride: isize,
     left: usize,
-    per_turn: usize,
 }
 
 impl Upcoming {
     /// Takes views with two axes, to be fetched in `turns` calls of [`Self::advance`].
     pub fn set(&mut self, tiles: impl Iterator<Item = Tensor>, turns: usize) {
-        self.0.clear();
-        self.0.extend(tiles.filter_map(|tile| {
-            let dense = (0..2).find(|&axis| tile.strides()[axis] == 1)?;
-            let (size, left) = (tile.dtype().size(), tile.shape()[1 - dense]);
-            Some(Runs {
+        self.tiles.clear();
+        (self.runs, self.turns) = (0, turns);
+        for tile in tiles {
+            let Some(dense) = (0..2).find(|&axis| tile.strides()[axis] == 1) else { continue };
+            let size = tile.dtype().size();
+            self.push(Runs {
                 next: tile.address()..tile.address() + tile.shape()[dense] * size,
                 stride: tile.strides()[1 - dense].wrapping_mul(size as isize),
-                left,
-                per_turn: left.div_ceil(turns.max(1)),
-            })
-        }));
+                left: tile.shape()[1 - dense],
+            });
+        }
+    }
+
+    /// Adds `floats` to what [`Self::set`] took.
+    pub fn add(&mut self, floats: &[f32]) {
+        let (start, left) = (floats.as_ptr().addr(), size_of_val(floats).div_ceil(DENSE_RUN));
+        self.push(Runs { next: start..start + DENSE_RUN, stride: DENSE_RUN as isize, left });
+    }
+
+    fn push(&mut self, tile: Runs) {
+        if tile.left > 0 {
+            self.runs += tile.left;
+            self.per_turn = self.runs.div_ceil(self.turns.max(1));
+            self.tiles.push(tile);
+        }
     }
 
     #[inline(always)]
     pub fn advance(&mut self) {
-        for Runs { next, stride, left, per_turn } in &mut self.0 {
-            for _ in 0..*per_turn.min(left) {
-                (next.start / LINE..next.end.div_ceil(LINE)).for_each(|line| fetch(line * LINE));
-                let [start, end] = [next.start, next.end].map(|at| at.wrapping_add_signed(*stride));
-                (*next, *left) = (start..end, *left - 1);
+        for _ in 0..self.per_turn {
+            let Some(Runs { next, stride, left }) = self.tiles.last_mut() else { return };
+            (next.start / LINE..next.end.div_ceil(LINE)).for_each(|line| fetch(line * LINE));
+            let [start, end] = [next.start, next.end].map(|at| at.wrapping_add_signed(*stride));
+            (*next, *left) = (start..end, *left - 1);
+            if *left == 0 {
+                self.tiles.pop();
             }
         }
     }
@@ -58,4 +81,25 @@ fn fetch(address: usize) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::Buffer;
+
+    #[test]
+    fn everything_is_fetched_by_the_last_turn_and_not_before() {
+        // SAFETY: `memory` outlives the view.
+        let (memory, tile) = unsafe { Buffer::with_view("tile", &[10, 64]) }.unwrap();
+        let mut upcoming = Upcoming::default();
+        upcoming.set([tile, tile.narrow(0, 0..0), tile.transpose(0, 1)].into_iter(), 5);
+        upcoming.add(&memory);
+        for _ in 0..5 {
+            assert!(!upcoming.tiles.is_empty());
+            upcoming.advance();
+        }
+        assert!(upcoming.tiles.is_empty());
+        upcoming.advance();
+    }
 }

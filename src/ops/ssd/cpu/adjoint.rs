@@ -5,7 +5,7 @@
 
 use super::chunk::{Operands, PerToken, add_scaled_columns, positions, scale_rows};
 use super::schedule::CHUNK;
-use crate::cpu::matmul::{Left, Onto, multiply, multiply_fetching};
+use crate::cpu::matmul::{Left, Onto, multiply, multiply_fetching, turns};
 use crate::cpu::simd::{LANES, Select, Simd, SimdBase, SimdFloat, load, splat, store, vectorized};
 use crate::cpu::tiles::transpose_floats;
 use crate::cpu::{Buffer, math};
@@ -53,6 +53,11 @@ impl Adjoint {
         })
     }
 
+    /// The turns that [`Self::head`] gives the prefetcher, unless the state is fresh.
+    pub fn turns(op: &Operands) -> usize {
+        turns(op.len) + 3 * turns(op.inputs.dstate)
+    }
+
     /// Starts a chunk whose `B` and `C` have been read.
     pub fn start(&mut self, op: &Operands) {
         transpose_floats(&op.c, op.depth, [op.span, op.depth], &mut self.c_transposed, op.span);
@@ -72,7 +77,8 @@ impl Adjoint {
         transpose_floats(&self.dy, width, [span, width], &mut self.dy_transposed, span);
 
         let weights = op.weights();
-        multiply(&mut self.dx, Onto::Zero, Left::rows(&op.b, op.depth), dstate, [len, n, width]);
+        let (b, shape) = (Left::rows(&op.b, op.depth), [len, n, width]);
+        multiply_fetching(&mut self.dx, Onto::Zero, b, dstate, shape, &mut op.upcoming);
         let mixing = Left::columns(&op.mixing, span);
         multiply(&mut self.dx, Onto::RowsScaled(&weights), mixing, &self.dy, [len, len, width]);
         if op.inputs.d.is_some() {
@@ -81,7 +87,8 @@ impl Adjoint {
         }
 
         let (left, shape) = (Left::rows(dstate, width), [n, headdim, span]);
-        multiply(&mut self.product, Onto::Zero, left, &self.x_transposed, shape);
+        let x = &self.x_transposed;
+        multiply_fetching(&mut self.product, Onto::Zero, left, x, shape, &mut op.upcoming);
         let product = &self.product[..n * span];
         add_scaled_columns(&mut self.db_transposed, product, &weights[..span]);
         let mut dweights = [0.0; CHUNK];
@@ -90,8 +97,8 @@ impl Adjoint {
         // The gradient of `from_start`; the last token's also decays the state.
         let mut dfrom_start = [0.0; CHUNK];
         if !op.fresh {
-            let left = Left::rows(state, width);
-            multiply(&mut self.product, Onto::Zero, left, &self.dy_transposed, shape);
+            let (left, dy) = (Left::rows(state, width), &self.dy_transposed);
+            multiply_fetching(&mut self.product, Onto::Zero, left, dy, shape, &mut op.upcoming);
             let product = &self.product[..n * span];
             add_scaled_columns(&mut self.dc_transposed, product, &op.from_start[..span]);
             sum_of_products(&mut dfrom_start[..span], product, &self.c_transposed);

@@ -8,10 +8,11 @@ use super::forward::pass_on;
 use super::grouped::{Grouped, Share};
 use super::schedule::{Chunk, Origin, Ranges, schedule};
 use super::{Task, Tasks, work};
+use crate::cpu::matmul::turns;
 use crate::cpu::tiles::{read_tile, write_row, write_tile, zero_tile};
 use crate::cpu::{Buffer, Partials, threads};
 use crate::error::Result;
-use crate::ops::ssd::Backward;
+use crate::ops::ssd::{Backward, Inputs};
 use crate::tensor::Tensor;
 
 /// The cut sets the order of the sums over heads, so it must not follow the number of threads.
@@ -191,6 +192,8 @@ impl<'a> Worker<'a> {
         op.read_c(task.group);
         adjoint.start(op);
         let states = self.history[offset..].chunks(op.state_len());
+        let next_offset = offset.saturating_sub(task.heads.len() * op.state_len());
+        let mut next_states = self.history[next_offset..offset].chunks(op.state_len());
         let dstates = self.dstates.chunks_mut(op.state_len());
         let totals = self.totals.chunks_mut(2 + op.width);
         for (((head, state), dstate), totals) in
@@ -199,7 +202,9 @@ impl<'a> Worker<'a> {
             op.read_head(head);
             op.read_gate(head);
             read_tile(&op.tile(&problem.dout, head), &mut adjoint.dout, op.width);
-            op.expect(next, head, &streamed);
+            op.expect(next, (task, head), &streamed, &[inputs.b, inputs.c], Adjoint::turns(op));
+            // A window's history is larger than the second-level cache.
+            op.upcoming.add(next_states.next().unwrap_or_default());
             adjoint.head(op, state, dstate);
             // SAFETY: these are outputs, and only this task has this row and head.
             unsafe {
@@ -262,7 +267,8 @@ fn record(op: &mut Operands, task: &Task, chunks: &[Chunk], every: usize, slots:
             }
             if carried && !chunk.padding {
                 op.read_head(head);
-                op.expect(chunks.get(index + 1), head, &[Some(op.inputs.x)]);
+                let Inputs { x, b, dstate, .. } = *op.inputs;
+                op.expect(chunks.get(index + 1), (task, head), &[Some(x)], &[b], turns(dstate));
                 op.advance(&mut slots[to + at..][..each]);
             }
         }

@@ -14,8 +14,9 @@
 
 use std::ops::Range;
 
+use super::Task;
 use super::schedule::{CHUNK, Chunk, Origin};
-use crate::cpu::matmul::{Left, Onto, multiply, multiply_fetching, turns};
+use crate::cpu::matmul::{Left, Onto, multiply, multiply_fetching};
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::simd::{
     LANES, Select, Simd, SimdBase, SimdFloat, Vector, load, padded, splat, store, vectorized,
@@ -74,7 +75,7 @@ pub struct Operands<'a> {
     /// Scratch, of (tokens, tokens) and of (tokens, headdim).
     pub mixing: Buffer,
     pub weighted: Buffer,
-    /// Fetched while a state, or its gradient, is advanced.
+    /// Fetched during the products that involve a state or its gradient.
     pub upcoming: Upcoming,
 }
 
@@ -120,11 +121,23 @@ impl<'a> Operands<'a> {
         tile(tensor, self.row, &self.tokens, head)
     }
 
-    /// Has `head` of each of `tensors` fetched for the row's `next` chunk.
-    pub fn expect(&mut self, next: Option<&Chunk>, head: usize, tensors: &[Option<Tensor>]) {
-        let Some(next) = next.filter(|next| !next.padding) else { return };
-        let tiles = tensors.iter().flatten().map(|each| tile(each, self.row, &next.tokens, head));
-        self.upcoming.set(tiles, turns(self.inputs.dstate));
+    /// Has tiles of the row's `next` chunk fetched within `turns`: `head` of each of `of_heads`,
+    /// and with a task's first head, its group of each of `of_groups`.
+    pub fn expect(
+        &mut self,
+        next: Option<&Chunk>,
+        (task, head): (&Task, usize),
+        of_heads: &[Option<Tensor>],
+        of_groups: &[Tensor],
+        turns: usize,
+    ) {
+        let of_heads = of_heads.iter().flatten().map(|each| (each, head));
+        let of_groups = of_groups.iter().filter(|_| head == task.heads.start);
+        let next = next.filter(|next| !next.padding);
+        let tiles = of_heads
+            .chain(of_groups.map(|each| (each, task.group)))
+            .filter_map(|(each, index)| Some(tile(each, self.row, &next?.tokens, index)));
+        self.upcoming.set(tiles, turns);
     }
 
     /// Makes `state` the one that enters `chunk`.

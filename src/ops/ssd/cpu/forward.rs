@@ -3,6 +3,7 @@
 use super::chunk::{Operands, state_tile, tile};
 use super::schedule::{Chunk, Origin, Ranges, schedule};
 use super::{Task, Tasks, work};
+use crate::cpu::matmul::turns;
 use crate::cpu::tiles::{copy_tile, write_tile, zero_tile};
 use crate::cpu::{Buffer, threads};
 use crate::error::Result;
@@ -63,6 +64,7 @@ fn slot(ends: &Ends, range: usize) -> Option<usize> {
 
 fn scan(problem: &Forward, task: &Task, chunks: &[Chunk], op: &mut Operands, states: &mut [f32]) {
     let streamed = [Some(op.inputs.x), op.inputs.z, Some(problem.out)];
+    let shared = [op.inputs.b, op.inputs.c];
     for (index, chunk) in chunks.iter().enumerate() {
         let next = chunks.get(index + 1);
         let end = problem.ends.zip(chunk.closes);
@@ -89,7 +91,7 @@ fn scan(problem: &Forward, task: &Task, chunks: &[Chunk], op: &mut Operands, sta
                 // SAFETY: as above.
                 unsafe { write_tile(&out, &op.y, op.width) };
                 if carried || end.is_some() || last.is_some() {
-                    op.expect(next, head, &streamed);
+                    op.expect(next, (task, head), &streamed, &shared, turns(op.inputs.dstate));
                     op.advance(state);
                 }
             }
