@@ -14,8 +14,8 @@ pub fn forward(problem: &Forward, threads: usize) -> Result<()> {
     let inputs = &problem.inputs;
     let ranges = Ranges::new(inputs, problem.ends.map(|ends| ends.offsets));
     let rows = schedule(inputs, &ranges);
-    // The cut does not affect the result. Several tasks a thread even out their finishing times.
-    let tasks = Tasks::new(inputs, if threads > 1 { 4 * threads } else { 1 });
+    // The cut does not affect the result.
+    let tasks = Tasks::quickest(inputs, threads.max(1));
     let workspace = || {
         let operands = Operands::new(inputs)?;
         Ok((Buffer::zeros(&[tasks.most_heads(), operands.state_len()])?, operands))

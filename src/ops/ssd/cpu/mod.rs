@@ -49,6 +49,13 @@ impl Tasks {
         Self { batch, ngroups, group_heads, blocks }
     }
 
+    /// The cut that `threads` finish first, if what a task's heads share costs as much as a head.
+    fn quickest(inputs: &Inputs, threads: usize) -> Self {
+        let time = |cut: &Self| cut.iter().len().div_ceil(threads) * (cut.most_heads() + 1);
+        let cuts = (1..=4).map(|each| Self::new(inputs, each * threads));
+        cuts.min_by_key(time).expect("there are four")
+    }
+
     fn most_heads(self) -> usize {
         self.group_heads.div_ceil(self.blocks.max(1))
     }
