@@ -15,7 +15,6 @@ const DENSE_RUN: usize = 8 * LINE;
 #[derive(Default)]
 pub struct Upcoming {
     tiles: Vec<Runs>,
-    runs: usize,
     turns: usize,
     per_turn: usize,
 }
@@ -31,7 +30,7 @@ impl Upcoming {
     /// Takes views with two axes, to be fetched in `turns` calls of [`Self::advance`].
     pub fn set(&mut self, tiles: impl Iterator<Item = Tensor>, turns: usize) {
         self.tiles.clear();
-        (self.runs, self.turns) = (0, turns);
+        self.turns = turns;
         for tile in tiles {
             let Some(dense) = (0..2).find(|&axis| tile.strides()[axis] == 1) else { continue };
             let size = tile.dtype().size();
@@ -51,9 +50,9 @@ impl Upcoming {
 
     fn push(&mut self, tile: Runs) {
         if tile.left > 0 {
-            self.runs += tile.left;
-            self.per_turn = self.runs.div_ceil(self.turns.max(1));
             self.tiles.push(tile);
+            let runs: usize = self.tiles.iter().map(|tile| tile.left).sum();
+            self.per_turn = runs.div_ceil(self.turns.max(1));
         }
     }
 

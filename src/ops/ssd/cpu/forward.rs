@@ -15,7 +15,7 @@ pub fn forward(problem: &Forward, threads: usize) -> Result<()> {
     let ranges = Ranges::new(inputs, problem.ends.map(|ends| ends.offsets));
     let rows = schedule(inputs, &ranges);
     // The cut does not affect the result.
-    let tasks = Tasks::quickest(inputs, threads.max(1));
+    let tasks = Tasks::quickest(inputs, threads);
     let workspace = || {
         let operands = Operands::new(inputs)?;
         Ok((Buffer::zeros(&[tasks.most_heads(), operands.state_len()])?, operands))
